@@ -1,0 +1,1 @@
+"""A run's records as a table and an HTML page."""
