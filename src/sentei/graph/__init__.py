@@ -1,0 +1,1 @@
+"""The operator graph: shapes, rewrites, fusion, quantisation and the memory plan."""

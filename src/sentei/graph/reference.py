@@ -1,0 +1,105 @@
+"""What the longer primitives mean, in plain NumPy. Constant folding and calibration use these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sentei.errors import SenteiError
+from sentei.kernels.activations import Activation, activate
+from sentei.kernels.cell import Cell
+from sentei.kernels.identity import identity
+
+
+def divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
+def check(x: np.ndarray, ok: np.ndarray, message: str) -> np.ndarray:
+    if not np.all(ok):
+        raise SenteiError(message)
+    return np.broadcast_arrays(x, ok)[0]
+
+
+def pad(x: np.ndarray, before: Sequence[int], after: Sequence[int], fill: float) -> np.ndarray:
+    return np.pad(x, list(zip(before, after, strict=True)), constant_values=fill)
+
+
+def reduce(x: np.ndarray, kind: str, axes: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(getattr(np, kind)(x, axes, keepdims=True, initial=identity(kind, x.dtype)), x.dtype)
+
+
+def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    dtype = np.float32 if x.dtype.kind == "f" else np.int32
+    y = x.astype(dtype, copy=False) @ weight.T.astype(dtype, copy=False)
+    return np.asarray(y if bias is None else y + bias)
+
+
+def _windows(x: np.ndarray, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
+    """[N, C, ...] as [N, C, *positions, *kernel]."""
+    spans = tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True))
+    view = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    return np.asarray(view[(..., *(slice(None, None, step) for step in (*stride, *dilation)))])
+
+
+def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, groups: int, **window: Any) -> np.ndarray:
+    windows = np.moveaxis(_windows(x, weight.shape[2:], **window), 1, x.ndim - 1)  # [N, *positions, C, *kernel]
+    rows = windows.reshape(*windows.shape[: x.ndim - 1], groups, weight[0].size)
+    parts = [linear(rows[..., g, :], w.reshape(len(w), -1), None) for g, w in enumerate(np.split(weight, groups))]
+    y = np.concatenate(parts, -1)
+    return np.moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def pool(x: np.ndarray, kind: str, **window: Any) -> np.ndarray:
+    windows = _windows(x, **window)
+    return reduce(windows, kind, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
+
+
+def _activate(activation: Activation, x: np.ndarray, clip: float | None = None) -> np.ndarray:
+    from sentei.graph.operators import compute  # that table refers to this module
+
+    x = x if clip is None else np.clip(x, -clip, clip)
+    return np.asarray(activate(lambda op, *operands: compute(op, operands, {})[0], activation, x), np.float32)
+
+
+def recurrent_step(cell: Cell, x: np.ndarray, h: np.ndarray, c: np.ndarray | None = None) -> list[np.ndarray]:
+    """The next [h], or [h, c], from x [N, I]."""
+
+    def gate(z: np.ndarray) -> np.ndarray:
+        return _activate(cell.gate, z, cell.clip)
+
+    def peek(row: int, state: np.ndarray) -> Any:
+        if cell.peephole is None:
+            return 0
+        return state * cell.peephole[row] if cell.peephole.ndim == 2 else state @ cell.peephole[row].T
+
+    from_x, from_h = x @ cell.wx.T + cell.bias, h @ cell.wh.T
+    if cell.kind == "rnn":
+        return [_activate(cell.candidate, from_x + from_h, cell.clip)]
+    if cell.kind == "gru":
+        (xr, xz, xn), (hr, hz, hn) = np.split(from_x, 3, 1), np.split(from_h, 3, 1)
+        r, bias = gate(xr + hr), 0 if cell.hidden_bias is None else cell.hidden_bias
+        hn = (r * h) @ cell.wh[2 * cell.hidden :].T + bias if cell.reset_first else r * (hn + bias)
+        n = _activate(cell.candidate, xn + hn, cell.clip)
+        return [n + gate(xz + hz) * (h - n)]
+    assert c is not None
+    i, f, g, o = np.split(from_x + from_h, 4, 1)
+    i = gate(i + peek(0, c))
+    c = (1 - i if cell.coupled else gate(f + peek(1, c))) * c + i * _activate(cell.candidate, g, cell.clip)
+    c = np.asarray(c if cell.cell_clip is None else np.clip(c, -cell.cell_clip, cell.cell_clip))
+    h = gate(o + peek(2, c)) * _activate(cell.output, c)
+    return [h if cell.projection is None else h @ cell.projection.T, c]
+
+
+def recurrent(x: np.ndarray, *rest: np.ndarray, cell: Cell, reverse: bool) -> tuple[np.ndarray, ...]:
+    """Past its length, a sequence keeps its state and gives zeros."""
+    count = 2 if cell.kind == "lstm" else 1
+    states = list(rest[:count])
+    lengths = rest[count] if len(rest) > count else np.full(x.shape[1], len(x))
+    sequences = [np.zeros((len(x), *state.shape), np.float32) for state in states]
+    for t in range(len(x))[:: -1 if reverse else 1]:
+        live = (t < lengths)[:, None]
+        for i, state in enumerate(recurrent_step(cell, x[t], *states)):
+            states[i] = np.where(live, state, states[i])
+            sequences[i][t] = np.where(live, state, 0)
+    return sequences[0], *states, *sequences[1:]

@@ -1,0 +1,1 @@
+"""PyTorch to graph, ONNX to graph, and graph to ONNX."""

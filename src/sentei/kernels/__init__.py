@@ -1,0 +1,1 @@
+"""Each kernel, written once against the builder."""

@@ -1,0 +1,1 @@
+"""Where a graph runs: the host JIT, a C package, an emulated Cortex-M."""
