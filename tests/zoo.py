@@ -163,10 +163,7 @@ class DenseNet(nn.Module):
         self.stem = nn.Conv2d(3, 8, 3)
         self.fc = nn.Linear(20, 5)
         self.layers = nn.ModuleList(
-            (
-                nn.Sequential(nn.BatchNorm2d(8 + 4 * i), nn.ReLU(), nn.Conv2d(8 + 4 * i, 4, 3, padding=1))
-                for i in range(3)
-            )
+            nn.Sequential(nn.BatchNorm2d(8 + 4 * i), nn.ReLU(), nn.Conv2d(8 + 4 * i, 4, 3, padding=1)) for i in range(3)
         )
 
     def forward(self, x):
