@@ -1,12 +1,15 @@
-"""The activations that an edit can put into a model, by name."""
+"""The activations that an edit can put into a model, by name. Numbers after a name are arguments: "leaky_relu 0.2"."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+from sentei.errors import SenteiError
+
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "identity": lambda x: x,
     "relu": F.relu,
     "relu6": F.relu6,
@@ -16,10 +19,27 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "mish": F.mish,
+    "leaky_relu": F.leaky_relu,
+    "elu": F.elu,
+    "celu": F.celu,
+    "selu": F.selu,
+    "softplus": F.softplus,
 }
 
 
-def activate(name: str, x: Tensor) -> Tensor:
+def activate(activation: str, x: Tensor) -> Tensor:
     """Apply an edit's activation. What runs under this frame is not the user's code, so it has no call site."""
-    return ACTIVATIONS[name](x)
+    name, *numbers = activation.split(" ")
+    return ACTIVATIONS[name](x, *[float(number) for number in numbers])
+
+
+def check_activations(*activations: str | None) -> None:
+    for activation in activations:
+        try:
+            if activation is not None:
+                activate(activation, torch.zeros(1))
+        except (KeyError, ValueError, TypeError, AttributeError, RuntimeError):
+            raise SenteiError(f"unknown activation {activation!r}: choose from {', '.join(ACTIVATIONS)}") from None

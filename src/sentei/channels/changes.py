@@ -1,14 +1,13 @@
 """What a rule does to one call of an operator."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
 import torch
 
-from sentei.channels.activations import ACTIVATIONS, activate
-from sentei.errors import SenteiError
+from sentei.channels.activations import activate, check_activations
 
 # Where an operator's sizes start among its arguments. Those of the first two kinds may be spelt out one by one.
 _SIZES_AT = {
@@ -60,11 +59,6 @@ class Change:
         scales = {axis: ratio for axis, ratio in scales.items() if axis not in sizes}
         arguments = self.arguments | later.arguments
         return Change(sizes, scales, arguments, select, later.replace or self.replace, later.after or self.after)
-
-    def without(self, name: str) -> "Change":
-        """This change less its "replace" or its "after"."""
-        cleared: dict[str, Any] = {name: None}
-        return replace(self, **cleared)
 
     def run(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Make the changed call."""
@@ -124,8 +118,7 @@ class Change:
             for name, value in data.items()
         }
         change = Change(**fields)
-        if unknown := {change.replace, change.after} - {None, *ACTIVATIONS}:
-            raise SenteiError(f"unknown activation {unknown.pop()!r}")
+        check_activations(change.replace, change.after)
         return change
 
 

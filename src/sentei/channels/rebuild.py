@@ -9,19 +9,23 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from sentei.channels.activations import ACTIVATIONS
+from sentei.channels.activations import check_activations
 from sentei.channels.attention import sync_attention
 from sentei.channels.changes import decode, encode
 from sentei.channels.recurrent import RECURRENT, has_hard_gates, set_hard_gates, sync_recurrent
 from sentei.channels.rules import Change, Rule, edit_rule, rules_of
+from sentei.channels.running import copy_model, named_tensors, require_eager
 from sentei.channels.subclasses import variant_of, vary
 from sentei.errors import SenteiError, UnsupportedError
 
 EDITS = "_sentei_edits"  # on a module: JSON records of the activation edits below it, which `adaptation` owns
 _ATTRIBUTES = "_sentei_attributes"  # on a module: the names given to `set_attribute`
+_BUILT = "_sentei_built"  # on a module: the settings that a cut has changed, as its constructor left them
 
-# Settings of torch's layers that no cut changes and that their tensors do not show. A fresh instance must agree.
+# Settings of torch's layers, on which a fresh instance must agree with the saved model as it was before any cut.
 _SETTINGS = (
+    *("in_features", "out_features", "in_channels", "out_channels", "groups", "num_features", "num_groups"),
+    *("num_embeddings", "embedding_dim", "input_size", "hidden_size", "proj_size", "embed_dim", "num_heads"),
     *("kernel_size", "stride", "padding", "dilation", "output_padding", "padding_mode", "ceil_mode", "output_size"),
     *("batch_first", "bidirectional", "num_layers", "nonlinearity", "add_zero_attn", "norm_first"),
     *("eps", "negative_slope", "min_val", "max_val", "approximate", "dim", "scale_factor", "mode"),
@@ -30,7 +34,9 @@ _SETTINGS = (
 
 def set_attribute(module: nn.Module, name: str, value: Any) -> None:
     """Set a size that the tensors do not show, such as `num_groups`, so that it is saved with the model."""
+    before = _settings(module)
     setattr(module, name, value)
+    _remember(module, before)
     vars(module)[_ATTRIBUTES] = sorted({*vars(module).get(_ATTRIBUTES, ()), name})
 
 
@@ -42,10 +48,18 @@ def sync(model: nn.Module) -> None:
         module.training = False
     try:
         for module in modes:
+            before = _settings(module)
             _sync_layer(module)
+            _remember(module, before)
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _remember(module: nn.Module, before: dict[str, Any]) -> None:
+    now = _settings(module)
+    if changed := {name: value for name, value in before.items() if now.get(name) != value}:
+        vars(module)[_BUILT] = changed | vars(module).get(_BUILT, {})
 
 
 def _sync_layer(layer: nn.Module) -> None:
@@ -79,22 +93,13 @@ def _sync_layer(layer: nn.Module) -> None:
         sync_attention(layer)
 
 
-def clone(model: nn.Module) -> nn.Module:
-    """A deep copy, also of a model that holds computed tensors, as torch's older `weight_norm` leaves behind."""
-    held = [value for module in model.modules() for value in vars(module).values()]
-    held += [item for value in held if isinstance(value, list | tuple) for item in value]
-    detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, detached)
-
-
 def describe(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The model as JSON and tensors. A tensor with several names is given once, under the first."""
+    require_eager(model)
     tensors: dict[str, Tensor] = {}
     first_names: dict[int, str] = {}
     aliases = {}
-    for name, tensor in _named_tensors(model).items():
-        if nn.parameter.is_lazy(tensor):
-            raise SenteiError(f"{name} is not initialised: run the model once first")
+    for name, tensor in named_tensors(model).items():
         if first_names.setdefault(id(tensor), name) == name:
             tensors[name] = tensor.detach()
         else:
@@ -114,7 +119,7 @@ def describe(model: nn.Module) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _describe_module(module: nn.Module) -> dict[str, Any]:
     variant = variant_of(module)
     optional = {
-        "settings": _settings(module),
+        "settings": _settings(module) | vars(module).get(_BUILT, {}),
         "attributes": {name: encode(getattr(module, name)) for name in vars(module).get(_ATTRIBUTES, ())},
         "replace": variant.replace,
         "after": variant.after,
@@ -126,22 +131,23 @@ def _describe_module(module: nn.Module) -> dict[str, Any]:
 
 def rebuild(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Turn a fresh instance into the described model, in place. One that does not fit is left as it was."""
+    require_eager(model)
     if problem := _misfit(model, description, tensors):
         raise SenteiError(f"this {type(model).__name__} does not fit the saved {description['class']}: {problem}")
-    _fill(clone(model), description, tensors)  # a rehearsal, so that any error comes before the first change
+    _fill(copy_model(model), description, tensors)  # a rehearsal, so that any error comes before the first change
     _fill(model, description, tensors)
 
 
 def _misfit(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str | None:
     modules, saved_modules = dict(model.named_modules()), description["modules"]
-    own, aliases = _named_tensors(model), description["aliases"]
+    own, aliases = named_tensors(model), description["aliases"]
     for what, here, saved in (("module", modules, saved_modules), ("tensor", own, {**tensors, **aliases})):
         if missing := saved.keys() - here.keys():
             return f"it has no {what} {min(missing)!r}"
         if extra := here.keys() - saved.keys():
             return f"the saved model has no {what} {min(extra)!r}"
     for path, module in modules.items():
-        saved, settings = saved_modules[path], _settings(module)
+        saved, settings = saved_modules[path], _settings(module) | vars(module).get(_BUILT, {})
         if _layer_name(module) != saved["layer"]:
             return f"{path or 'the model'} is a {_layer_name(module)}, not a {saved['layer']}"
         for name, value in saved.get("settings", {}).items():
@@ -154,8 +160,6 @@ def _misfit(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[s
         source = aliases.get(name, name)
         if first_names.setdefault(id(tensor), source) != source:
             return f"{name} is tied to {first_names[id(tensor)]}, which it was not when saved"
-        if nn.parameter.is_lazy(tensor):
-            return f"{name} is not initialised: run the model once first"
         shape = tensors[source].shape
         if len(shape) != tensor.dim():
             return f"{name} has the shape {tuple(tensor.shape)}, which no cut turns into {tuple(shape)}"
@@ -167,7 +171,7 @@ def _misfit(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[s
 def _fill(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     for rule in rules_of(model):  # those of an earlier load
         edit_rule(model, rule, lambda old, new: Change())
-    for name, tensor in _named_tensors(model).items():
+    for name, tensor in named_tensors(model).items():
         saved = tensors[description["aliases"].get(name, name)]
         tensor.data = saved.to(tensor.device, copy=True)
         tensor.grad = None
@@ -178,8 +182,7 @@ def _fill(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str
         module.training = bool(record["training"])
         for name, value in record.get("attributes", {}).items():
             set_attribute(module, name, decode(value))
-        if unknown := {record.get("replace"), record.get("after")} - {None, *ACTIVATIONS}:
-            raise SenteiError(f"unknown activation {unknown.pop()!r}")
+        check_activations(record.get("replace"), record.get("after"))
         vary(module, replace=record.get("replace"), after=record.get("after"))
         if isinstance(module, RECURRENT):
             set_hard_gates(module, record.get("hard_gates", False))
@@ -189,10 +192,6 @@ def _fill(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str
     sync(model)
     for rule in description["rules"]:
         edit_rule(model, Rule.from_json(rule), Change.then)
-
-
-def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
 
 def _layer_name(module: nn.Module) -> str:
