@@ -86,7 +86,7 @@ def cut(model: Model, coupling: Coupling, keep: np.ndarray) -> Cut[Model]:
 
 
 def cut_what_passes(coupling: Coupling, keep: np.ndarray, attempt: Callable[[np.ndarray], Model]) -> Cut[Model]:
-    """Carry out a choice. If it fails, halve the list of groups until those at fault are found, and leave them whole."""
+    """Carry out a choice. If it fails, find the groups at fault by halving their list, and leave them whole."""
     passed: list[int] = []
     refused: dict[str, str] = {}
     result = None

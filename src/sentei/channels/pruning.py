@@ -41,7 +41,7 @@ def prune(
         model: any eager PyTorch module. It is not changed.
         example_inputs: a tuple of arguments, a mapping of keyword arguments, or the one argument.
         threshold: incoming weights this small count as zero. Above the default, the outputs change by what they gave.
-        norm: "l2" keeps a channel whose weights have a norm above the threshold; "max" one with a weight that reaches it.
+        norm: "l2" keeps a channel whose weights' norm is above the threshold; "max", one with a weight that reaches it.
         ignore: modules, or their names, whose parameters keep their shapes.
     """
     coupling, outputs = watch(model, example_inputs, ignore, dead_test(threshold, norm))

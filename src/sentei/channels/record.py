@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sentei.channels.labels import Labels
 from sentei.channels.changes import Change
+from sentei.channels.labels import Labels
 
 NEGLIGIBLE = 1e-6  # a constant or an outgoing weight this small counts as zero
 

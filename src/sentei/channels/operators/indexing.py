@@ -94,7 +94,7 @@ def _expect_windows(call: Call, windows: list[Window]) -> None:
             changed = not length == count(window.labels) == len(window.labels)
             if changed and entry.indices(length)[:2] != wanted:
                 entries[window.entry] = slice(*wanted)
-        return Change(entries=entries) or None
+        return Change(entries=entries) if entries else None
 
     if windows:
         call.step.repair = repair
