@@ -1,7 +1,7 @@
 """Symbolic integers: the sizes of a graph, and the loop counters, strides and offsets of a kernel.
 
 An `Index` is a plain int or an `Expr`, a polynomial over atoms. Every atom is non-negative, so the printers may divide
-without regard to sign. Arithmetic keeps one canonical form: `==` means "provably equal", and a constant is always an int.
+without regard to sign. Arithmetic keeps one form: `==` means "provably equal", and a constant is always an int.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class Expr:
         return spell(self)
 
 
-Index: TypeAlias = "int | Expr"
+Index: TypeAlias = int | Expr
 
 
 def symbol(name: str) -> Expr:

@@ -1,0 +1,23 @@
+"""What a processor offers the kernels. Kernels read these fields, and never ask which processor it is."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    lanes: int  # float32 values in a vector; 1 for scalar code
+    tiles: tuple[tuple[int, int], ...]  # the (rows, vectors) blocks of a matrix product that fit the registers
+    chains: int  # independent sums that keep the multiply-add units busy
+    unroll: int  # multiply-adds in the body of an inner loop
+    fused_multiply_add: bool  # a * b + c is one instruction, and no slower than two
+    rounds: bool = True  # there are instructions for floor, round and square root
+    near_cache: int = 0  # bytes of the first-level data cache; 0 for none
+    cache: int = 0  # bytes of the second level
+    recurrent_rows: int = 1  # steps times sequences whose input products are taken together
+
+
+AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96)
+AVX2 = Machine("avx2", 8, ((4, 3), (6, 2), (10, 1)), 8, 48, True, True, 32 << 10, 512 << 10, 96)
+SSE = Machine("sse", 4, ((3, 3), (5, 2), (8, 1)), 6, 24, False, False, 32 << 10, 256 << 10, 90)
+NEON = Machine("neon", 4, ((5, 4), (6, 3), (8, 2), (10, 1)), 12, 48, True, True, 64 << 10, 512 << 10, 90)
