@@ -1,0 +1,116 @@
+"""Linear layers, convolutions and matrix products, each as a way of reading its input as rows."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sentei.codegen.builder import Builder
+from sentei.codegen.index import Index, ceil_div, minimum, round_up
+from sentei.codegen.ir import Value
+from sentei.kernels import elementwise
+from sentei.kernels.formula import RESULT, Formula, Sink
+from sentei.kernels.loops import Axis, moved, nest, plan_axes, spans
+from sentei.kernels.product import Panels, Rows, Write, choose_tile, multiply, pack
+from sentei.kernels.views import Coordinates, Span, View, merge_runs
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Windows that tile a convolution's result, reduced while the sums are still in registers."""
+
+    kind: str
+    kernel: tuple[int, ...]
+    before: Formula = RESULT  # applied to each sum first; its views have the convolution's shape
+
+
+def contract(
+    b: Builder,
+    x: View,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    sink: Sink,
+    axis: int,
+    groups: int = 1,
+    pooling: Pooling | None = None,
+) -> None:
+    """Multiply by constant weights [columns, *depth], with the columns along `axis` of the result.
+
+    `x` has the result's axes (before pooling), then the depth. Its stride along `axis` goes from group to group.
+    """
+    shape, rank = sink.view.shape, len(sink.view.shape)
+    depth = [a for a in x.order if a >= rank]  # in memory order, so that as many as possible merge
+    columns = len(weight) // groups
+    matrix = weight.transpose(0, *(a - rank + 1 for a in depth)).reshape(groups, columns, weight[0].size)
+
+    kernel = (1,) * rank if pooling is None else (1, 1, *pooling.kernel)
+    corners = list(itertools.product(*map(range, kernel)))
+    window = [sum(i * stride for i, stride in zip(corner, x.strides, strict=False)) for corner in corners]
+    strides = [stride * k for stride, k in zip(x.strides, kernel, strict=False)]
+    before = [
+        [s * k for s, k in zip(v.strides, kernel, strict=True)] for v in (pooling.before.views if pooling else [])
+    ]
+    loops = plan_axes(shape, [a for a in sink.view.order if a != axis], [strides, *sink.strides, *before])
+    *outside, outer, inner = [Axis(axis, 1)] * (2 - len(loops)) + loops
+
+    tile = choose_tile(b.machine, inner.size, columns, len(window))
+    panels = pack(b, "weight", matrix, None if bias is None else bias.reshape(groups, columns), tile)
+    padded = round_up(columns, b.machine.lanes)
+    runs = merge_runs([(x.shape[a], x.strides[a]) for a in depth])
+    compact = sink.formula.is_long or (pooling is not None and pooling.before.is_long)
+    for at in nest(b, outside, [0] * rank, "n"):
+        with b.loop(groups, "group") as group:
+            pointer = x.pointer(b, [i * k for i, k in zip(moved(at, axis, group), kernel, strict=True)])
+            rows = Rows(pointer, runs, (inner.size, strides[inner.axis]), (outer.size, strides[outer.axis]), window)
+            part = replace(
+                panels,
+                pointer=panels.pointer + group * padded * panels.depth,
+                bias=panels.bias and panels.bias + group * padded,
+            )
+            write = _writer(b, sink, moved(at, axis, group * columns), (outer.axis, inner.axis, axis), pooling)
+            multiply(b, rows, part, write, compact=compact)
+
+
+def _writer(b: Builder, sink: Sink, origin: Coordinates, axes: Sequence[int], pooling: Pooling | None = None) -> Write:
+    """`axes` are those of the outer rows, the inner rows and the columns."""
+
+    def write(line: Index, row: Index, column: Index, count: Index, sums: list[Value]) -> None:
+        at, span = origin, Span(axes[2], count, b.machine.lanes)
+        for axis, step in zip(axes, (line, row, column), strict=True):
+            at = moved(at, axis, step)
+        if pooling:
+            kernel = (1, 1, *pooling.kernel)
+            for n, corner in enumerate(itertools.product(*map(range, kernel))):
+                here = [i * k + j for i, k, j in zip(at, kernel, corner, strict=True)]
+                sums[n] = pooling.before.evaluate(b, here, span, sums[n])
+            sums = [elementwise.combine(b, elementwise.COMBINE[pooling.kind], sums)]
+        sink.write(b, at, span, sums[0])
+
+    return write
+
+
+def matmul(b: Builder, left: View, right: View, sink: Sink) -> None:
+    """[..., M, K] times [..., K, N], both known only at run time. Each right-hand matrix is packed, then used."""
+    shape, rank = sink.view.shape, len(sink.view.shape)
+    (count, columns), depth = shape[-2:], left.shape[-1]
+    height, width = choose_tile(b.machine, count, columns)
+    step = width * b.machine.lanes
+    packed = b.scratch("packed", depth * round_up(columns, step))
+    for at in nest(b, [Axis(a, shape[a]) for a in range(rank - 2)], [0] * rank, "n"):
+        if isinstance(columns, int):
+            pieces = [(0, columns // step, step), (columns // step, 1, columns % step)]
+        else:
+            pieces = [(0, ceil_div(columns, step), step)]  # type: ignore[list-item]
+        for first, repeats, length in pieces:
+            pitch = round_up(length, b.machine.lanes)
+            with b.loop(repeats if length else 0, "panel") as j, b.loop(depth, "k") as k:
+                for ((start, span),) in spans(b, Axis(rank - 1, length)):
+                    column = (first + j) * step + start
+                    if not isinstance(columns, int):
+                        span = span._replace(count=minimum(columns - column, span.lanes))
+                    vector = b.splat(right.load(b, [*at[:-2], k, column], span), b.machine.lanes)
+                    b.store(packed + ((first + j) * step * depth + k * pitch + start), vector)
+        rows = Rows(left.pointer(b, at), [(depth, left.strides[-1])], (count, left.strides[-2]))
+        write = _writer(b, sink, at, (rank - 1, rank - 2, rank - 1))
+        multiply(b, rows, Panels(packed, None, depth, columns, height, width), write, compact=sink.formula.is_long)

@@ -1,0 +1,252 @@
+"""The matrix product under every linear, convolution and recurrent layer: rows of activations times packed columns.
+
+Lanes run along the columns. Activations are loaded singly and spread over the lanes, so they may have any strides.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sentei.codegen.builder import FLOAT, Builder
+from sentei.codegen.index import Index, ceil_div, maximum, minimum, product, static, typical
+from sentei.codegen.ir import Pointer, Value, Variable
+from sentei.codegen.machine import Machine
+from sentei.kernels import elementwise
+from sentei.kernels.loops import Axis, blocks, spans, tiles
+
+Run = tuple[Index, Index]  # a size and a stride
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The left side: a grid of `outer` by `inner` rows, each gathered by the runs of `depth`, outermost first."""
+
+    pointer: Pointer
+    depth: Sequence[Run]
+    inner: Run
+    outer: Run = (1, 0)
+    window: Sequence[Index] = (0,)  # a row gives one sum from each of these offsets, for pooling
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The right side: panels of [depth, `width` vectors], one after another. The last may be narrower."""
+
+    pointer: Pointer
+    bias: Pointer | None  # padded to whole vectors
+    depth: Index
+    columns: Index  # if not known in advance, the last panel is padded to full width
+    height: int  # rows of the tile that goes with this width
+    width: int
+
+
+class _Vector(NamedTuple):
+    """One vector of columns."""
+
+    column: Index
+    count: Index  # of columns that exist
+    weights: Pointer  # at depth 0
+    stride: int  # from one depth to the next
+
+
+# (outer row, inner row, first column, number of columns, a vector of sums for each offset of the window)
+Write = Callable[[Index, Index, Index, Index, list[Value]], None]
+
+
+def choose_tile(machine: Machine, rows: Index, columns: Index, window: int = 1) -> tuple[int, int]:
+    """The (height, width) with the fewest cycles, when a cycle can issue equally many loads and multiply-adds."""
+    vectors = typical(ceil_div(columns, machine.lanes))
+
+    def cycles(tile: tuple[int, int]) -> float:
+        most, width = tile[0] // window, tile[1]
+        count = max(1, typical(rows, 48))
+        height = window * count / -(-count // most)
+        widths = [width] * (vectors // width) + [vectors % width]
+        return sum(max(w * height, 1.1 * (w + height)) + 0.1 * (w + height) for w in widths if w) / height
+
+    height, width = min((tile for tile in machine.tiles if tile[0] >= window), key=cycles)
+    return height // window, width
+
+
+def pack(b: Builder, name: str, weight: np.ndarray, bias: np.ndarray | None, tile: tuple[int, int]) -> Panels:
+    """Lay out weight [..., columns, depth] and bias [..., columns]. Leading axes follow one another whole."""
+    lanes, (height, width), (columns, depth) = b.machine.lanes, tile, weight.shape[-2:]
+    padding = [(0, 0)] * (weight.ndim - 2) + [(0, -columns % lanes)]
+    padded = np.pad(weight, [*padding, (0, 0)]).swapaxes(-1, -2)
+    panels = np.split(padded, range(width * lanes, columns, width * lanes), -1)
+    data = np.concatenate([panel.reshape(*weight.shape[:-2], -1) for panel in panels], -1)
+    bias_pointer = None if bias is None else b.table(name.replace("weight", "bias"), np.pad(bias, padding))
+    return Panels(b.table(name, data), bias_pointer, depth, columns, height, width)
+
+
+def multiply(b: Builder, rows: Rows, panels: Panels, write: Write, *, compact: bool = False, flip: Index = 0) -> None:
+    """Compute every sum, and hand each vector of them to `write`.
+
+    With `compact`, `write` is called in a loop rather than once for each register. Where `flip` is 1 the panels are
+    swept backwards, so that a repeated product starts with the weights that are still in the cache.
+    """
+    tile = _Tile(b, rows, panels, write, compact or not isinstance(panels.columns, int), flip)
+    (outer, _), (inner, _) = rows.outer, rows.inner
+    # Rows go in blocks that stay in the cache while the panels pass over them.
+    row_bytes = 4 * typical(rows.depth[-1][0] + panels.columns if rows.depth else 1) * len(rows.window)
+    fit = b.machine.cache // 4 // max(1, row_bytes)
+    if not b.machine.cache or typical(panels.columns) <= panels.width * b.machine.lanes:
+        tile.block(0, outer, 0, inner)
+    elif outer != 1:
+        for first, count in blocks(b, outer, max(4, fit // max(1, typical(inner))), "block"):
+            tile.block(first, count, 0, inner)
+    else:
+        for first, count in blocks(b, inner, max(24, fit // panels.height) * panels.height, "block"):
+            tile.block(0, 1, first, count)
+
+
+@dataclass
+class _Tile:
+    b: Builder
+    rows: Rows
+    panels: Panels
+    write: Write
+    compact: bool
+    flip: Index
+
+    def block(self, top: Index, lines: Index, first: Index, count: Index) -> None:
+        b, height = self.b, self.panels.height
+        if isinstance(count, int):
+            for vectors in self.columns(min(max(count, 1), height)):
+                with b.loop(lines, "line") as line:
+                    for start, length in tiles(b, count, height, "row"):
+                        self.compute(top + line, lambda i: first + start + i, length, vectors)  # noqa: B023
+            return
+        # A last row or two go singly. A longer remainder fills its tile by repeating its final row.
+        rest = count % height
+        singles = b.let("singles", rest * (1 - minimum(maximum(rest - height // 3, 0), 1)))
+        tall = b.let("tall", count - singles)
+        with b.when(tall):
+            for vectors in self.columns(height):
+                with b.loop(lines, "line") as line, b.loop(ceil_div(tall, height), "row") as row:
+                    start = row * height
+                    self.compute(top + line, lambda i: first + minimum(start + i, tall - 1), height, vectors)  # noqa: B023
+        if singles != 0:
+            with b.loop(lines, "line") as line, b.loop(singles, "row") as row:
+                for vectors in self.columns(1):
+                    self.compute(top + line, lambda i: first + tall + row, 1, vectors)
+
+    def columns(self, height: int) -> Iterator[list[_Vector]]:
+        """The columns of each tile. A tile of few rows takes several panels, to have as many sums in flight."""
+        b, panels, lanes = self.b, self.panels, self.b.machine.lanes
+        step = panels.width * lanes
+
+        def panel(number: Index, count: Index = step) -> list[_Vector]:
+            width = -(-count // lanes) if isinstance(count, int) else panels.width
+            first = panels.pointer + number * step * panels.depth
+            return [
+                _Vector(number * step + v * lanes, minimum(count - v * lanes, lanes), first + v * lanes, width * lanes)
+                for v in range(width)
+            ]
+
+        if not isinstance(panels.columns, int):
+            with b.loop(ceil_div(panels.columns, step), "panel") as j:
+                yield panel(j, b.let("columns", minimum(panels.columns - j * step, step)))
+            return
+        group = max(1, panels.height // height if height > 1 else panels.height * 3 // 4)
+        whole, rest = divmod(panels.columns, step)
+        repeats = whole // group
+        if repeats:
+            with b.loop(repeats, "panel") as j:
+                j = j + self.flip * (repeats - 1 - 2 * j)
+                yield [vector for g in range(group) for vector in panel(j * group + g)]
+        last = [vector for number in range(repeats * group, whole) for vector in panel(number)]
+        if last or rest:
+            yield last + panel(whole, rest)
+
+    def compute(self, line: Index, row: Callable[[Index], Index], height: int, vectors: list[_Vector]) -> None:
+        b, rows, panels, lanes = self.b, self.rows, self.panels, self.b.machine.lanes
+        origin = rows.pointer + line * rows.outer[1]
+        starts = [origin + (row(i) * rows.inner[1] + offset) for i in range(height) for offset in rows.window]
+        zero = b.constant(0, FLOAT, lanes)
+        initial = [zero if panels.bias is None else b.load(panels.bias + v.column, lanes) for v in vectors]
+        # Too few sums would leave each multiply-add waiting for the one before, so the depth is dealt out among copies.
+        size = len(starts) * len(vectors)
+        copies = max(1, min(-(-b.machine.chains * 3 // 4 // size), typical(panels.depth) // 8))
+        sums = [
+            [[b.variable("sum", zero if copy else start) for start in initial] for _ in starts]
+            for copy in range(copies)
+        ]
+        turn = itertools.cycle(sums)
+        for offset, k in _depths(b, rows.depth, max(1, b.machine.unroll // size), copies):
+            self.accumulate(
+                next(turn), [start + offset for start in starts], [v.weights + k * v.stride for v in vectors]
+            )
+        totals = [
+            [elementwise.combine(b, "add", [b.get(copy[i][v]) for copy in sums]) for v in range(len(vectors))]
+            for i in range(len(starts))
+        ]
+        self.finish(line, row, vectors, totals)
+
+    def accumulate(self, sums: list[list[Variable]], rows: list[Pointer], columns: list[Pointer]) -> None:
+        """One step of depth. The shorter side waits in registers while the longer streams past."""
+        b, lanes = self.b, self.b.machine.lanes
+        pairs = list(itertools.product(range(len(rows)), range(len(columns))))
+        if len(rows) < len(columns):
+            pairs.sort(key=lambda pair: pair[1])
+        activations: dict[int, Value] = {}
+        weights: dict[int, Value] = {}
+        for i, v in pairs:
+            if v not in weights:
+                weights[v] = b.load(columns[v], lanes)
+            if i not in activations:
+                activations[i] = b.splat(b.load(rows[i]), lanes)
+            b.set(sums[i][v], b.fma(activations[i], weights[v], b.get(sums[i][v])))
+
+    def finish(
+        self, line: Index, row: Callable[[Index], Index], vectors: list[_Vector], totals: list[list[Value]]
+    ) -> None:
+        b, lanes, window = self.b, self.b.machine.lanes, len(self.rows.window)
+        height, pitch = len(totals) // window, len(vectors) * lanes
+        if not self.compact or (height * len(vectors) == 1 and isinstance(vectors[0].count, int)):
+            for i, (v, vector) in itertools.product(range(height), enumerate(vectors)):
+                sums = [each[v] for each in totals[i * window : (i + 1) * window]]
+                self.write(line, row(i), vector.column, vector.count, sums)
+            return
+        tile = b.local("tile", len(totals) * pitch, totals[0][0].dtype)
+        for i, v in itertools.product(range(len(totals)), range(len(vectors))):
+            b.store(tile + (i * pitch + v * lanes), totals[i][v])
+        first = vectors[0].column
+        count = minimum(self.panels.columns - first, pitch)
+        if isinstance(self.panels.columns, int):
+            count = sum(vector.count for vector in vectors)
+        with b.loop(height, "r") as r:
+            for ((start, span),) in spans(b, Axis(0, count)):
+                sums = [b.load(tile + ((r * window + w) * pitch + start), lanes) for w in range(window)]
+                self.write(line, row(r), first + start, span.count, sums)
+
+
+def _depths(b: Builder, runs: Sequence[Run], most: int, multiple: int) -> Iterator[tuple[Index, Index]]:
+    """(offset in a row, depth) for every step, about `most` to a loop's body, in a `multiple` if possible."""
+    if not runs:
+        yield 0, 0
+        return
+    (size, stride), inner = runs[0], runs[1:]
+    steps = product(length for length, _ in inner)
+    # A short product is written out whole, even a little past `most`: a loop of three rounds is mostly overhead.
+    if isinstance(size * steps, int) and static(size * steps) <= max(most, min(3 * most, 9)):
+        pieces = [(1, static(size))]
+    elif inner:
+        pieces = [(size, 1)]  # type: ignore[list-item]
+    else:
+        together = max(1, most // multiple) * multiple
+        if isinstance(size, int):  # prefer a body that leaves no remainder
+            together = next((n for n in range(together, together // 2, -multiple) if size % n == 0), together)
+        rest = size % together
+        pieces = [(size // together, together), (1, rest) if isinstance(rest, int) else (rest, 1)]  # type: ignore[list-item]
+    start: Index = 0
+    for repeats, length in pieces:
+        if length:
+            with b.loop(repeats, "k") as k:
+                for i in (start + k * length + u for u in range(length)):
+                    for offset, depth in _depths(b, inner, most, multiple):
+                        yield i * stride + offset, i * steps + depth
+        start = start + repeats * length
