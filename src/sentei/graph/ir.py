@@ -90,7 +90,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     requirements: dict[Index, str] = field(default_factory=dict)  # each must be >= 0, for the reason given
     example: dict[str, int] = field(default_factory=dict)  # the size symbols in the user's example, where known
-    # How the outputs are returned: an output's name, None, or {"tuple": [...]}, {"list": [...]}, {"dict": {...}} of them.
+    # What a call returns: an output's name, None, or {"tuple": [...]}, {"list": [...]}, {"dict": {...}} of them.
     structure: Any = None
     layer: str = ""
 

@@ -96,7 +96,7 @@ def expand(x: Value, shape: Sequence[Index]) -> Value:
 
 
 def narrow(x: Value, axis: int, start: Index, size: Index, step: int = 1) -> Value:
-    """Positions start, start + step, ... of one axis, `size` of them. Nothing wraps or clamps; `step` may be negative."""
+    """`size` positions of one axis: start, start + step, ... Nothing wraps or clamps; `step` may be negative."""
     axis = axis_of(x.rank, axis)
     if (start, size, step) == (0, x.shape[axis], 1):
         return x

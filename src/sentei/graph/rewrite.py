@@ -56,3 +56,9 @@ def copy_node(new: Graph, node: Node, inputs: Sequence[Value], sizes: Mapping[st
     if node.op == "constant":
         return [new.constant(node.attrs["data"])]
     return new.add_all(node.op, *inputs, **bound_attrs(node, sizes))
+
+
+def read_once(graph: Graph) -> set[Value]:
+    """The values that have one reader and are no output, so that a pass may replace their node with the reader."""
+    outputs = set(graph.outputs.values())
+    return {value for value, readers in graph.readers().items() if len(readers) == 1 and value not in outputs}
