@@ -1,0 +1,78 @@
+"""A graph compiled into this process."""
+
+import contextlib
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sentei.codegen.index import round_up, static
+from sentei.codegen.ir import Buffer, Program
+from sentei.codegen.llvm import print_program
+from sentei.errors import SenteiError
+from sentei.graph.batching import find_batch
+from sentei.graph.ir import Graph
+from sentei.graph.schedule import schedule
+from sentei.targets.host import cpython
+from sentei.targets.host.arguments import arrays_for
+from sentei.targets.host.entry import Entry
+from sentei.targets.host.processor import Processor, this_processor
+
+_HUGE_PAGE = 2 << 20
+
+
+class Executable:
+    """`call(*inputs)` gives a tuple of the outputs, or with `bare` the only one. Any number of threads may call it.
+
+    `call` keeps the code and weights alive, and they are freed with it.
+    """
+
+    def __init__(self, graph: Graph, *, bare: bool = False, processor: Processor | None = None) -> None:
+        """The graph should have been through `simplify`."""
+        processor = processor or this_processor()
+        program = schedule(graph, processor.machine)
+        weights, offsets = _gather_constants(program)
+        self.batch = find_batch(graph)
+        declarations: dict[str, str] = {}
+        run = print_program(program, offsets, declarations)
+        entry = Entry(declarations, graph, program, processor).print(weights.ctypes.data, self.batch, bare=bare)
+        self.text = "\n".join([*declarations.values(), run, entry])
+
+        cpython.register_symbols()
+        engine = processor.load(self.text)
+
+        def function(otherwise: Callable[..., Any]) -> Callable[..., Any]:
+            context = (otherwise, SenteiError, *program.faults, engine, weights)
+            return cpython.builtin(engine.get_function_address("entry"), context)
+
+        strict = function(_disagree)
+        self.call = function(lambda *args, **named: strict(*arrays_for(graph, args, named)))
+
+
+def _disagree(*arrays: np.ndarray) -> None:
+    raise RuntimeError(
+        f"compiled code rejected inputs that passed their checks: {[(x.dtype, x.shape) for x in arrays]}"
+    )
+
+
+def _gather_constants(program: Program) -> tuple[np.ndarray, dict[Buffer, int]]:
+    """One block of bytes with every constant aligned to a cache line, and the place of each."""
+    offsets, end = {}, 0
+    for buffer in program.constants:
+        offsets[buffer] = end
+        end += static(round_up(buffer.size * buffer.dtype.itemsize, 64))
+    # Weights on one huge page spread evenly over the cache's sets; on small pages some evict others.
+    huge = end > 64 << 10 and hasattr(mmap, "MADV_HUGEPAGE")
+    alignment = _HUGE_PAGE if huge else 64
+    size = static(round_up(end, alignment)) + alignment
+    if huge:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):  # a kernel built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(pages, np.uint8) if huge else np.empty(size, np.uint8)
+    block = block[-block.ctypes.data % alignment :]
+    for buffer, offset in offsets.items():
+        assert buffer.data is not None
+        block[offset : offset + buffer.data.nbytes] = buffer.data.reshape(-1).view(np.uint8)
+    return block, offsets
