@@ -105,13 +105,13 @@ class Sizes(nn.Module):
         return x[:, :4] + torch.zeros(len(x), 4)
 
 
-def test_sizes_scales_and_arguments_compose_and_survive_json():
+def test_sizes_scales_and_entries_compose_and_survive_json():
     model = Sizes()
     for width, ratio in ((4, (2, 3)), (2, (1, 2))):
         x = X[:, : width * ratio[1] // ratio[0]]
         wanted = [
             *zip(visits(model, "reshape", x), [Change(scales={0: ratio}), Change(sizes={1: width})], strict=True),
-            (visits(model, "__getitem__", x)[0], Change(arguments={1: (..., slice(None, width - 1))})),
+            (visits(model, "__getitem__", x)[0], Change(entries={1: slice(None, width - 1)})),
             (visits(model, "zeros", x)[0], Change(sizes={1: width - 1})),
         ]
         add_rules(model, plan_rules(wanted))

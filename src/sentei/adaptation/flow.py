@@ -1,6 +1,7 @@
 """Watch a forward pass, and record which operator feeds which."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,7 +51,8 @@ class Node:
     visit: Visit | None = None
     module: str = ""  # the innermost module that was running
     layer: str = ""  # the nearest layer at or before it, along first arguments
-    weights: tuple[str, ...] = ()  # the parameters among its arguments, if it has no other constants that it learns
+    parameters: tuple[str, ...] = ()  # the names of those among its arguments
+    weights: tuple[str, ...] = ()  # the same, but only if scaling them scales its result and nothing else
     activation: str = ""
     before: Tensor | None = None  # a sample of an activation's argument
     after: Tensor | None = None  # a sample of the result
@@ -90,6 +92,10 @@ def watch(model: nn.Module, inputs: Inputs, training: bool) -> Flow:
         outputs = inputs.call(model)
     for node in recorder.producers(outputs):
         node.is_output = True
+    readers = Counter(name for name, _ in {(name, n.identity) for n in recorder.flow.nodes for name in n.parameters})
+    for node in recorder.flow.nodes:
+        if any(readers[name] > 1 for name in node.weights):  # tied: scaling it would change another layer
+            node.weights = ()
     return recorder.flow
 
 
@@ -147,7 +153,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _describe(self, node: Node, given: list[Tensor]) -> None:
-        own = tuple(self.parameters[id(t)] for t in given if id(t) in self.parameters)
+        own = node.parameters = tuple(self.parameters[id(t)] for t in given if id(t) in self.parameters)
         is_layer = node.role in ("layer", "block")
         if node.role in ("batch_norm", "norm") or len(own) + len(node.inputs) == len(given):
             node.weights = own

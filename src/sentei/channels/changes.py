@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-import torch
-
 from sentei.channels.activations import activate, check_activations
 
 # Where an operator's sizes start among its arguments. Those of the first two kinds may be spelt out one by one.
@@ -28,7 +26,7 @@ class Change:
     sizes: new entries of the size list of `view`, `zeros` and their like, by axis. An entry of -1 is left alone.
     scales: (numerator, denominator) for entries that also depend on the input, such as batch × heads.
     arguments: new values by position or keyword.
-    select: the indices of the result that stay, by axis.
+    entries: new entries of the index in `x[...]`, by position. The others may depend on the input.
     replace: the activation to compute in place of the operator.
     after: an activation to apply to the result.
     """
@@ -36,7 +34,7 @@ class Change:
     sizes: dict[int, int] = field(default_factory=dict)
     scales: dict[int, tuple[int, int]] = field(default_factory=dict)
     arguments: dict[int | str, Any] = field(default_factory=dict)
-    select: dict[int, list[int]] = field(default_factory=dict)
+    entries: dict[int, Any] = field(default_factory=dict)
     replace: str | None = None
     after: str | None = None
 
@@ -53,12 +51,9 @@ class Change:
                 ratio = Fraction(*scales.get(axis, (1, 1))) * Fraction(numerator, denominator)
                 scales[axis] = ratio.as_integer_ratio()
         sizes |= later.sizes
-        select = dict(self.select)
-        for axis, indices in later.select.items():
-            select[axis] = [select[axis][i] for i in indices] if axis in select else list(indices)
         scales = {axis: ratio for axis, ratio in scales.items() if axis not in sizes}
-        arguments = self.arguments | later.arguments
-        return Change(sizes, scales, arguments, select, later.replace or self.replace, later.after or self.after)
+        arguments, entries = self.arguments | later.arguments, self.entries | later.entries
+        return Change(sizes, scales, arguments, entries, later.replace or self.replace, later.after or self.after)
 
     def run(self, func: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Make the changed call."""
@@ -74,11 +69,12 @@ class Change:
                     positional[key] = value
                 else:
                     keywords[key] = value
+            if self.entries:
+                index = dict(enumerate(args[1] if isinstance(args[1], tuple) else args[1:2])) | self.entries
+                positional[1] = tuple(index.get(position, slice(None)) for position in range(max(index) + 1))
             if self.sizes or self.scales:
                 self._resize(op, positional, keywords)
             result = func(*positional, **keywords)
-        for axis, indices in self.select.items():
-            result = result.index_select(axis, torch.tensor(indices, device=result.device))
         return activate(self.after, result) if self.after else result
 
     def _resize(self, op: str, positional: list, keywords: dict[str, Any]) -> None:

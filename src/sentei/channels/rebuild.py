@@ -34,9 +34,8 @@ _SETTINGS = (
 
 def set_attribute(module: nn.Module, name: str, value: Any) -> None:
     """Set a size that the tensors do not show, such as `num_groups`, so that it is saved with the model."""
-    before = _settings(module)
+    vars(module)[_BUILT] = {name: encode(getattr(module, name))} | vars(module).get(_BUILT, {})
     setattr(module, name, value)
-    _remember(module, before)
     vars(module)[_ATTRIBUTES] = sorted({*vars(module).get(_ATTRIBUTES, ()), name})
 
 
@@ -50,16 +49,11 @@ def sync(model: nn.Module) -> None:
         for module in modes:
             before = _settings(module)
             _sync_layer(module)
-            _remember(module, before)
+            if changed := {name: value for name, value in before.items() if encode(vars(module)[name]) != value}:
+                vars(module)[_BUILT] = changed | vars(module).get(_BUILT, {})
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-def _remember(module: nn.Module, before: dict[str, Any]) -> None:
-    now = _settings(module)
-    if changed := {name: value for name, value in before.items() if now.get(name) != value}:
-        vars(module)[_BUILT] = changed | vars(module).get(_BUILT, {})
 
 
 def _sync_layer(layer: nn.Module) -> None:
@@ -147,14 +141,14 @@ def _misfit(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[s
         if extra := here.keys() - saved.keys():
             return f"the saved model has no {what} {min(extra)!r}"
     for path, module in modules.items():
-        saved, settings = saved_modules[path], _settings(module) | vars(module).get(_BUILT, {})
+        saved, built = saved_modules[path], vars(module).get(_BUILT, {})
         if _layer_name(module) != saved["layer"]:
             return f"{path or 'the model'} is a {_layer_name(module)}, not a {saved['layer']}"
-        for name, value in saved.get("settings", {}).items():
-            if settings.get(name, value) != value:
-                return f"{path or 'the model'} has {name}={decode(settings[name])}, not {decode(value)}"
         if absent := [name for name in saved.get("attributes", ()) if name not in vars(module)]:
             return f"{path or 'the model'} has no attribute {absent[0]!r}"
+        for name, value in saved.get("settings", {}).items():
+            if name in vars(module) and (actual := built.get(name, encode(vars(module)[name]))) != value:
+                return f"{path or 'the model'} has {name}={decode(actual)}, not {decode(value)}"
     first_names: dict[int, str] = {}
     for name, tensor in own.items():
         source = aliases.get(name, name)
@@ -180,16 +174,20 @@ def _fill(model: nn.Module, description: Mapping[str, Any], tensors: Mapping[str
     for path, module in model.named_modules():
         record = description["modules"][path]
         module.training = bool(record["training"])
+        vars(module).pop(_ATTRIBUTES, None)
+        for name, value in vars(module).pop(_BUILT, {}).items():  # as its constructor left it, after an earlier load
+            setattr(module, name, decode(value))
         for name, value in record.get("attributes", {}).items():
             set_attribute(module, name, decode(value))
         check_activations(record.get("replace"), record.get("after"))
         vary(module, replace=record.get("replace"), after=record.get("after"))
-        if isinstance(module, RECURRENT):
-            set_hard_gates(module, record.get("hard_gates", False))
         vars(module).pop(EDITS, None)
         if "edits" in record:
             vars(module)[EDITS] = copy.deepcopy(record["edits"])
     sync(model)
+    for path, module in model.named_modules():
+        if isinstance(module, RECURRENT):
+            set_hard_gates(module, description["modules"][path].get("hard_gates", False))
     for rule in description["rules"]:
         edit_rule(model, Rule.from_json(rule), Change.then)
 

@@ -22,6 +22,7 @@ from sentei.channels.activations import activate
 _LIBRARIES = ("torch", "sentei")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _SUBSCRIPTS = ("BINARY_SUBSCR", "BINARY_SLICE")
+_STORES = ("STORE_SUBSCR", "STORE_SLICE")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_SUPER_ATTR")
 
 
@@ -177,6 +178,8 @@ def _callees(code: CodeType) -> Iterator[tuple[tuple, str]]:
             yield span, instruction.argrepr
         elif instruction.opname in _SUBSCRIPTS:
             yield span, "[]"
+        elif instruction.opname in _STORES:
+            yield span, "[]="
         elif instruction.opname in _CALLS:
             # The callee is the longest name that starts where the call starts: `a.b(x).c` of `a.b(x).c(y)`.
             names = [(_end(s), name) for s, name in loads if _start(s) == _start(span) and _end(s) < _end(span)]
