@@ -106,6 +106,8 @@ def get_item(call: Call) -> None:
     shadow = call.shadow(x)
     if shadow.rows is not None and isinstance(entries[0], int):
         axes, windows = _state_row(call, shadow.rows[entries[0]], entries)
+    elif shadow.rows is not None and isinstance(entries[0], slice) and (rows := shadow.rows[entries[0]]):
+        axes, windows = _state_row(call, call.agree(rows) or rows[0], entries)
     else:
         axes, windows = _subscript(call, call.axes(x), call.result.dim())
     _expect_windows(call, windows)

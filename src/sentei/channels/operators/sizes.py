@@ -115,8 +115,12 @@ def reshape(call: Call) -> None:
     x, shape = call.input, call.result.shape
     if x.dtype != call.result.dtype or x.numel() == 0:
         raise NoRuleError
-    source = call.axes(x)
     axes: Axes = [None] * len(shape)
+    rows = call.shadow(x).rows
+    if rows and call.name.endswith("squeeze") and (shape[0], shape[-1]) == (x.shape[0], x.shape[-1]):
+        call.put(call.result, axes, rows=rows)  # a recurrent state gains or loses a batch axis of length 1
+        return
+    source = call.axes(x)
     for old, new in _blocks(x.shape, shape):
         whole = _merge(call, [source[dim] for dim in old], tuple(x.shape[dim] for dim in old))
         for dim, axis in zip(new, _split(call, whole, tuple(shape[dim] for dim in new)), strict=True):
