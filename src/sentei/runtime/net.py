@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sentei.errors import SenteiError
+from sentei.graph.batching import find_batch
 from sentei.graph.ir import Graph
 from sentei.runtime import results
 from sentei.runtime.parallel import in_parallel
@@ -40,10 +41,10 @@ class Net:
         self.graph, self.precision, self.threads = graph, precision, threads
         self._steps: StepCode | None = None
         direct = threads == 1 and (results.is_bare(graph) or results.is_flat(graph))
-        executable = Executable(for_host(graph, precision), bare=direct and results.is_bare(graph))
-        call, assemble = executable.call, results.assembler(graph)
-        if threads > 1 and executable.batch:
-            call = in_parallel(call, graph, executable.batch, threads)
+        call = Executable(for_host(graph, precision), bare=direct and results.is_bare(graph)).call
+        if threads > 1 and (batch := find_batch(graph)):
+            call = in_parallel(call, graph, batch, threads)
+        assemble = results.assembler(graph)
         self.__call__ = call if direct else lambda *args, **named: assemble(call(*args, **named))
 
     def stream(self) -> Stream:

@@ -31,23 +31,26 @@ class Executable:
     def __init__(self, graph: Graph, *, bare: bool = False, processor: Processor | None = None) -> None:
         """The graph should have been through `simplify`."""
         processor = processor or this_processor()
-        program = schedule(graph, processor.machine)
-        weights, offsets = _gather_constants(program)
-        self.batch = find_batch(graph)
-        declarations: dict[str, str] = {}
-        run = print_program(program, offsets, declarations)
-        entry = Entry(declarations, graph, program, processor).print(weights.ctypes.data, self.batch, bare=bare)
-        self.text = "\n".join([*declarations.values(), run, entry])
-
+        text, weights, faults = print_module(graph, processor, bare=bare)
         cpython.register_symbols()
-        engine = processor.load(self.text)
+        engine = processor.load(text)
 
         def function(otherwise: Callable[..., Any]) -> Callable[..., Any]:
-            context = (otherwise, SenteiError, *program.faults, engine, weights)
+            context = (otherwise, SenteiError, *faults, engine, weights)
             return cpython.builtin(engine.get_function_address("entry"), context)
 
         strict = function(_disagree)
         self.call = function(lambda *args, **named: strict(*arrays_for(graph, args, named)))
+
+
+def print_module(graph: Graph, processor: Processor, *, bare: bool = False) -> tuple[str, np.ndarray, list[str]]:
+    """The LLVM IR, the block of weights whose address is in it, and the message of each fault."""
+    program = schedule(graph, processor.machine)
+    weights, offsets = _gather_constants(program)
+    declarations: dict[str, str] = {}
+    run = print_program(program, offsets, declarations)
+    entry = Entry(declarations, graph, program, processor).print(weights.ctypes.data, find_batch(graph), bare=bare)
+    return "\n".join([*declarations.values(), run, entry]), weights, program.faults
 
 
 def _disagree(*arrays: np.ndarray) -> None:
