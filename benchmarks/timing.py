@@ -1,37 +1,10 @@
 """How every benchmark times calls and prints its table."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
 
+from sentei.timing import race
 
-def race(
-    calls: Mapping[str, Callable[[], object]], rounds: int = 25, burst: float = 2e-3, limit: float = 4.0
-) -> dict[str, float]:
-    """Seconds a call for each: the best of `rounds` bursts, taken in turns so that all meet the same conditions.
-
-    Slow calls get fewer rounds, at least three, to end in about `limit` seconds.
-    """
-    counts = {}
-    for name, call in calls.items():
-        call()
-        counts[name] = max(1, int(burst / _time(call, max(1, int(burst / 10 / _time(call, 1))))))
-    best = dict.fromkeys(calls, float("inf"))
-    deadline = time.perf_counter() + limit
-    for done in range(rounds):
-        if done >= 3 and time.perf_counter() > deadline:
-            break
-        for name, call in calls.items():
-            call()  # brings its weights back into the cache
-            best[name] = min(best[name], _time(call, counts[name]))
-    return best
-
-
-def _time(call: Callable[[], object], count: int) -> float:
-    start = time.perf_counter()
-    for _ in repeat(None, count):
-        call()
-    return (time.perf_counter() - start) / count
+__all__ = ["micros", "print_header", "print_row", "race"]
 
 
 def micros(seconds: float) -> str:
