@@ -1,0 +1,7 @@
+"""The shrinking loop: choose channels, refit, train, judge, resume and distribute."""
+
+from sentei.shrinking.api import shrink
+from sentei.shrinking.result import Result
+from sentei.shrinking.training import Training
+
+__all__ = ["Result", "Training", "shrink"]

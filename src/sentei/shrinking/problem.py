@@ -1,0 +1,140 @@
+"""The user's model, data and measures: everything that is fixed for a run, and what can be asked of a candidate."""
+
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import sentei
+from sentei.channels import trace
+from sentei.channels.running import Inputs, copy_model
+from sentei.errors import SenteiError
+from sentei.shrinking.batches import Batch, BatchReader
+from sentei.shrinking.costs import Cost
+from sentei.shrinking.data import Source
+from sentei.shrinking.isolation import seeded
+from sentei.shrinking.metrics import Estimate, MetricChoice, choose_metric, wanted_task
+from sentei.shrinking.objective import Loss, read_objective
+from sentei.shrinking.taps import weights_by_name
+
+SAMPLE_MACS = 4e9  # the work of one pass over the samples that guide a cut
+SAMPLES = (256, 8192)  # the fewest and the most of them
+SAMPLE_BYTES = 2**27
+BATCH_MACS = 3e8  # the work of a batch outside training, where the user has not batched the data
+
+
+class Problem:
+    def __init__(
+        self,
+        model: nn.Module,
+        data: dict[str, Any],
+        *,
+        cost: str,
+        metric: MetricChoice,
+        loss: Loss | None,
+        ignore: Sequence[str],
+        precision: str,
+        seed: int,
+    ) -> None:
+        self.cost_name, self.precision, self.ignore, self.seed = cost, precision, list(ignore), seed
+        self.original = working_copy(model)
+        under = tuple(f"{name}." if name else "" for name in ignore)
+        self.frozen = frozenset(n for n in weights_by_name(self.original) if n.startswith(under) or n in ignore)
+        reader = BatchReader(self.original)
+        self.device = reader.device
+        sources = {name: Source(value, name, reader) for name, value in data.items()}
+        self.train, self.val, self.test = sources["train"], sources["val"], sources.get("test")
+        self._costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
+        wanted = wanted_task(metric)
+        with seeded(seed, self.device):
+            self.example = next(self.train.forever(size=4))
+            seen = [(self._first_outputs(b), b.targets) for b in itertools.islice(self.train.once(shuffle=True), 8)]
+            self.objective = read_objective(seen, loss, wanted)
+            # The training data may lack the labels that the validation data has.
+            judged = [(self._first_outputs(b), b.targets) for b in itertools.islice(self.val.once(shuffle=True), 8)]
+            same = (judged[0][1] is not None) == self.objective.labelled
+            self.metric = choose_metric(metric, self.objective if same else read_objective(judged, loss, wanted))
+            if not same and not self.objective.labelled:
+                self.objective = self.metric.objective.without_labels()
+        self.before = self.cost_of(self.original).size()
+        self.batch_size = int(np.clip(BATCH_MACS / max(self.before.macs, 1), 16, 512))
+
+    def _first_outputs(self, batch: Batch) -> Any:
+        try:
+            return self.taught(batch)
+        except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+            shapes = tree_map_only(Tensor, lambda t: f"{t.dtype} {list(t.shape)}", [*batch.args, *batch.kwargs.items()])
+            raise SenteiError(f"the model fails on a batch, given the inputs {shapes}: {error}") from error
+
+    @torch.no_grad()
+    def taught(self, batch: Batch) -> Any:
+        """The original's outputs."""
+        return batch.feed(self.original)
+
+    def cost_of(self, model: nn.Module) -> Cost:
+        """The model's groups and cost. They are remembered, so change a model's structure only in a copy."""
+        if model not in self._costs:
+            coupling = trace(model, Inputs(self.example.args, self.example.kwargs), ignore=self.ignore)
+            self._costs[model] = Cost(self.cost_name, self.precision, model, coupling, self.example)
+        return self._costs[model]
+
+    def sample(self) -> list[Batch]:
+        """Random training batches, enough to guide a cut. Their size does not grow with the data's."""
+        wanted = int(np.clip(SAMPLE_MACS / max(self.before.macs, 1), *SAMPLES))
+        size = max(min(self.batch_size, wanted // 8, (self.train.rows or wanted) // 8), 8)
+        batches: list[Batch] = []
+        samples = held = 0
+        for batch in self.train.once(size, shuffle=True):
+            inputs = [leaf for leaf in tree_leaves((batch.args, batch.kwargs)) if isinstance(leaf, Tensor)]
+            if all(leaf.isfinite().all() for leaf in inputs if leaf.layout == torch.strided and not leaf.isinf().any()):
+                batches.append(batch)
+                samples, held = samples + batch.samples, held + sum(4 * leaf.numel() for leaf in inputs)
+            if (samples >= wanted or held >= SAMPLE_BYTES or len(batches) >= 512) and len(batches) > 1:
+                break
+        if not batches:
+            raise SenteiError("every batch of the training data contains NaN")
+        return batches
+
+    def evaluate(self, model: nn.Module, source: Source, precision: str = "float32") -> Estimate:
+        """The model's score. Every call sees the same batches in the same order, so scores can be compared in pairs."""
+        with seeded(self.seed, self.device), torch.no_grad():
+            run = model.eval() if precision == "float32" else self._compiled(model, precision)
+            with seeded(self.seed, self.device):
+                return self.metric.measure(self._pairs(run, source))
+
+    def _pairs(self, run: Any, source: Source) -> Iterator[tuple[Any, Any]]:
+        for batch in source.once(self.batch_size):
+            yield batch.feed(run), batch.targets if self.metric.objective.labelled else self.taught(batch)
+
+    def _compiled(self, model: nn.Module, precision: str) -> Any:
+        """The model as it will be deployed, with tensors in and out."""
+        model = copy_model(model).to("cpu", torch.float32).eval()
+
+        def arguments(batch: Batch) -> tuple[Any, ...]:
+            ordered = self.train.reader.in_order(batch)
+            return tree_map_only(
+                Tensor, lambda t: t.to("cpu", torch.float32 if t.is_floating_point() else None), ordered
+            )
+
+        calibration = [arguments(batch) for batch in self.sample()[:8]] if precision == "int8" else None
+        net = sentei.compile(model, arguments(self.example), precision=precision, calibration=calibration)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            inputs = tree_map_only(Tensor, Tensor.numpy, arguments(Batch(args, kwargs, None, 0)))
+            return tree_map_only(np.ndarray, lambda array: torch.tensor(array, device=self.device), net(*inputs))
+
+        return run
+
+
+def working_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode whose weights all take gradients."""
+    model = copy_model(model).eval()
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+        parameter.grad = None
+    return model

@@ -1,0 +1,64 @@
+"""What `shrink` returns."""
+
+import os
+from dataclasses import dataclass
+from typing import Generic
+
+import sentei.report
+from sentei.channels.running import Model
+from sentei.report.records import Round, Run
+
+
+@dataclass(frozen=True, repr=False)
+class Result(Generic[Model]):
+    """The smaller model, and in `run` everything that was measured on the way."""
+
+    model: Model
+    run: Run
+
+    @property
+    def baseline(self) -> float:
+        """The metric on the validation data before shrinking, or the baseline that was given."""
+        return self.run.baseline.value
+
+    @property
+    def score(self) -> float:
+        """The metric on the validation data after shrinking."""
+        return self.run.score.value
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `score`."""
+        return self.run.score.low, self.run.score.high
+
+    @property
+    def test_baseline(self) -> float | None:
+        return self.run.test_baseline.value if self.run.test_baseline else None
+
+    @property
+    def test_score(self) -> float | None:
+        return self.run.test_score.value if self.run.test_score else None
+
+    @property
+    def met(self) -> bool:
+        """Whether the goal was reached. `reason` says why, or why not."""
+        return self.run.met
+
+    @property
+    def reason(self) -> str:
+        return self.run.reason
+
+    @property
+    def history(self) -> tuple[Round, ...]:
+        return self.run.rounds
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the run as one HTML page."""
+        sentei.report.write_report(self.run, path)
+
+    def __repr__(self) -> str:
+        run = self.run
+        return (
+            f"Result({run.model}, {run.before.cost:,.0f} -> {run.after.cost:,.0f} {run.cost_unit}, "
+            f"{run.metric} {self.baseline:.4g} -> {self.score:.4g}, met={self.met}: {self.reason})"
+        )
