@@ -13,8 +13,8 @@ from typing import Any, Literal
 import numpy as np
 from safetensors import SafetensorError
 
+from sentei.atomic import write_atomically
 from sentei.errors import SenteiError, UnsupportedError
-from sentei.storage.atomic import write_atomically
 
 VERSION = 1
 MAX_HEADER_BYTES = 64 << 20
