@@ -4,11 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from sentei.codegen import index
 from sentei.errors import SenteiError
 from sentei.graph.evaluate import bind_sizes
 from sentei.graph.ir import Graph
-from sentei.graph.rewrite import rewrite
+from sentei.interchange.equal_sizes import merge_equal_sizes
 from sentei.interchange.free_axes import Dynamic
 from sentei.interchange.onnx_in import control, elementwise, layers, movement, recurrent, reductions, windows  # noqa: F401
 from sentei.interchange.onnx_in.file import ModelFile
@@ -42,19 +41,4 @@ def read_onnx(
     graph.structure = names[0] if len(names) == 1 else {"tuple": names}
     if example_shapes:
         bind_sizes(graph, example_shapes)
-    result = rewrite(graph)
-    while equal := _equal_sizes(result):
-        result = rewrite(result, sizes=equal)
-    return result
-
-
-def _equal_sizes(graph: Graph) -> dict[str, index.Index]:
-    """A size symbol that must equal a number or an earlier symbol. Files often name one batch size several times."""
-    order = list(dict.fromkeys(str(size) for x in graph.inputs.values() for size in x.shape))
-    for slack in graph.requirements:
-        if -slack in graph.requirements:
-            name = max(index.symbols(slack), key=order.index)
-            other = index.symbol(name) - slack
-            if (isinstance(other, int) and other >= 0) or (str(other) in order and str(other) != name):
-                return {name: other}
-    return {}
+    return merge_equal_sizes(graph)

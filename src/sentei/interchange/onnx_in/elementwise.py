@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sentei.codegen.index import product
 from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.ir import Value
-from sentei.graph.operators import BOOL, FLOAT, INT32
+from sentei.graph.operators import BOOL, FLOAT, INT32, INT64
 from sentei.graph.ops import apply
 from sentei.interchange.onnx_in.file import dtype_of
 from sentei.interchange.onnx_in.table import Scope, Tensor, Unsigned, held, held_dtype, operator, tagged
@@ -68,7 +69,10 @@ def mean(first: Value, *rest: Value) -> Value:
 
 
 @operator("Mod")
-def mod(a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
+def mod(scope: Scope, a: Value, b: Value, *, fmod: Literal[0, 1] = 0) -> Value:
+    sizes, divisor = scope.sizes.entries(a), composite.uniform(b)
+    if sizes is not None and a.dtype == INT64 and not fmod and b.rank <= a.rank and product(b.shape) == 1 and divisor:
+        return scope.sizes.tensor([size % int(divisor) for size in sizes.flat], sizes.shape)
     rest = composite.fmod(a, b)
     if a.dtype == FLOAT:  # the quotient is 0, but 0 times infinity is not
         rest = composite.where(apply("less", apply("abs", a), apply("abs", b)), a, rest)

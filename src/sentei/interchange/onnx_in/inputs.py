@@ -21,6 +21,8 @@ def bind_inputs(
     """Add the inputs that stay free to `graph`. Returns them and the fixed ones by name, and the example's shapes."""
     weights = {tensor.name for tensor in proto.initializer}  # older files list these as inputs too
     infos = {info.name: info for info in proto.input}
+    if any(isinstance(info.name, bytes) for info in (*proto.input, *proto.output)):
+        raise SenteiError("the name of an input or output is not UTF-8: the file is malformed")
     if constants is not None and not isinstance(constants, Mapping):
         raise SenteiError("constants maps an input's name to its value, as in {'sr': 16000}")
     constants = constants or {}
@@ -100,7 +102,7 @@ def _declared_shape(info: Any, example: np.ndarray | None) -> Declared:
     shape: Declared = []
     for dim in info.type.tensor_type.shape.dim:  # some exporters write -1 or "?" for an unknown size
         known = dim.HasField("dim_value") and dim.dim_value >= 0
-        shape.append(dim.dim_value if known else dim.dim_param if dim.dim_param not in ("", "?", "None") else None)
+        shape.append(dim.dim_value if known else None if dim.dim_param in ("", "?", "None") else str(dim.dim_param))
     if example is not None and example.ndim != len(shape):
         raise SenteiError(f"input {info.name!r} has shape {list(example.shape)}, but the model takes {_show(shape)}")
     return shape
@@ -113,7 +115,7 @@ def _show(shape: Declared) -> str:
 def _fixed_value(info: Any, given: Any) -> np.ndarray:
     array, dtype = _to_array(given), _declared_dtype(info)
     with np.errstate(all="ignore"):
-        value = array.astype(np.float32 if dtype.kind == "f" else dtype) if array.dtype.kind in "biuf" else None
+        value = array.astype(np.float32 if dtype.kind == "f" else dtype) if np.can_cast(array.dtype, float) else None
     if value is None or (dtype.kind != "f" and not np.array_equal(value, array)):
         raise SenteiError(f"constants gives {given!r} for input {info.name!r}, which holds {dtype}")
     if not info.type.tensor_type.HasField("shape"):

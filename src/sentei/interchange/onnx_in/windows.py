@@ -183,7 +183,7 @@ def _sources(x: Value, old: Index, new: Index, scale: Value, coordinates: str) -
     if coordinates == "asymmetric":
         return i / scale
     if coordinates == "align_corners":
-        return i * (old - 1) / apply("max", scale * old - 1.0, 1.0)
+        return i * (old - 1) / graph.apply("max", new - 1, 1.0)
     centres = (i + 0.5) / scale - 0.5
     if coordinates == "half_pixel_symmetric":
         return centres + (1.0 - new / (scale * old)) * 0.5 * old
