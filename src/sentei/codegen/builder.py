@@ -1,7 +1,7 @@
 """The typed builder that kernels drive. It records one function, and folds what is known when it is built."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +15,14 @@ from sentei.codegen.ir import (
     Assign,
     Buffer,
     Comment,
+    Fence,
     Function,
     If,
     Let,
     Loop,
     Operand,
     Pointer,
+    Routine,
     Statement,
     Store,
     Type,
@@ -154,6 +156,24 @@ class Builder:
         name = self._name(name)
         self._block.append(Let(name, value))
         return symbol(name)
+
+    def opaque(self, value: Value) -> Value:
+        """`value` as it was rounded, even where a C compiler has been told that float arithmetic is associative."""
+        return self.emit("opaque", value.type, value) if self.machine.printed else value
+
+    def call(self, name: str, summary: str, write: Callable[..., Value], *args: Value) -> Value:
+        """`write(builder, *args)`, which touches no memory. In printed code it is one function for all its callers."""
+        if not self.machine.printed:
+            return write(self, *args)
+        inner = Builder(self.machine, Function(name, "", summary), self._faults, [])
+        parameters = [Value(inner, "parameter", x.type, name=hint) for x, hint in zip(args, "xyzuvw", strict=False)]
+        result = write(inner, *parameters)
+        return self.emit("call", result.type, *args, detail=Routine(name, summary, parameters, inner._block, result))
+
+    def fence(self, values: list[Value]) -> None:
+        """Keep a run of loads together, on a machine where neighbouring loads overlap."""
+        if self.machine.load_runs:
+            self._block.append(Fence(values))
 
     # Control
 

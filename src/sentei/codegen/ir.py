@@ -73,6 +73,8 @@ class Value:
     load                                           `detail` is an Access
     get                                            `detail` is a Variable
     index                                          `detail` is an Index, plus the lane's number if it is a vector
+    call                                           `detail` is a Routine; only where the machine is `printed`
+    opaque                                         its argument, which a C compiler may not see through
     """
 
     builder: Builder
@@ -80,6 +82,11 @@ class Value:
     type: Type
     args: tuple[Value, ...] = ()
     detail: Any = None
+    name: str = ""  # a hint for printed code
+
+    def named(self, name: str) -> Value:
+        self.name = name
+        return self
 
     @property
     def dtype(self) -> np.dtype:
@@ -192,7 +199,25 @@ class Comment:
     text: str  # written by sentei, never by the user
 
 
-Statement = Value | Store | Assign | Let | Loop | If | Comment
+@dataclass
+class Fence:
+    """These values are in registers before anything that follows starts. It affects speed, never results."""
+
+    values: list[Value]
+
+
+Statement = Value | Store | Assign | Let | Loop | If | Comment | Fence
+
+
+@dataclass(eq=False)
+class Routine:
+    """A function of scalars that every step may call. Routines of one name are the same."""
+
+    name: str
+    summary: str
+    parameters: list[Value]
+    body: list[Statement]
+    result: Value
 
 
 @dataclass(eq=False)

@@ -15,6 +15,8 @@ class Machine:
     near_cache: int = 0  # bytes of the first-level data cache; 0 for none
     cache: int = 0  # bytes of the second level
     recurrent_rows: int = 1  # steps times sequences whose input products are taken together
+    printed: bool = False  # the code is printed as C, for people to read and for a compiler with flags of their choice
+    load_runs: bool = False  # a load is quicker straight after another
 
 
 AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96)

@@ -1,0 +1,142 @@
+"""The instructions that C has no operator for, each as a few lines that a file includes only if it uses them.
+
+To give the builder a new instruction, add a row to `HELPERS` under the instruction's name: it is printed as a call.
+Each row must also work on a compiler that is neither GCC nor Clang, and on a processor without the instruction.
+"""
+
+from typing import NamedTuple
+
+
+class Helper(NamedTuple):
+    text: str
+    needs: tuple[str, ...] = ()
+
+
+def _wrapping(name: str, sign: str, bits: int) -> Helper:
+    signed, unsigned = f"int{bits}_t", f"uint{bits}_t"
+    body = f"return ({signed})(({unsigned})a {sign} ({unsigned})b);"
+    return Helper(f"static inline {signed} {name}{bits}({signed} a, {signed} b) {{ {body} }}")
+
+
+def _truncating(bits: int) -> Helper:
+    limit = f"{2.0 ** (bits - 1):.1f}f"
+    return Helper(f"""\
+/* A plain cast is undefined for values that do not fit. */
+static inline int{bits}_t to_int{bits}(float x)
+{{
+    return x > -{limit} && x < {limit} ? (int{bits}_t)x : INT{bits}_MIN;
+}}""")
+
+
+_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
+
+HELPERS = {
+    **{f"{name}{bits}": _wrapping(name, sign, bits) for name, sign in _WRAPPING.items() for bits in (32, 64)},
+    **{f"to_int{bits}": _truncating(bits) for bits in (32, 64)},
+    "FLOAT_INFINITY": Helper("""\
+#if defined(__GNUC__)
+#define FLOAT_INFINITY __builtin_inff()
+#define FLOAT_NAN __builtin_nanf("")
+#else
+#include <math.h> /* for two constants; nothing is linked */
+#define FLOAT_INFINITY INFINITY
+#define FLOAT_NAN NAN
+#endif"""),
+    "END_OF_LOADS": Helper("""\
+/* A Cortex-M4 overlaps neighbouring loads. This stops the compiler from moving arithmetic between them. */
+#if defined(__GNUC__) && defined(__arm__)
+#define END_OF_LOADS() __asm__ volatile("" ::: "memory")
+#else
+#define END_OF_LOADS() ((void)0)
+#endif"""),
+    "bits_of": Helper("""\
+static inline int32_t bits_of(float x)
+{
+    union { float value; int32_t bits; } both;
+    both.value = x;
+    return both.bits;
+}"""),
+    "float_of": Helper("""\
+static inline float float_of(int32_t bits)
+{
+    union { float value; int32_t bits; } both;
+    both.bits = bits;
+    return both.value;
+}"""),
+    "opaque": Helper("""\
+/* x, hidden from the optimiser: -ffast-math would otherwise regroup sums whose rounding is intended. */
+static inline float opaque(float x)
+{
+#if defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP)
+    __asm__("" : "+t"(x));
+#elif defined(__GNUC__) && defined(__SSE2__)
+    __asm__("" : "+x"(x));
+#elif defined(__GNUC__)
+    __asm__("" : "+r"(x));
+#else
+    volatile float kept = x;
+    x = kept;
+#endif
+    return x;
+}"""),
+    "magnitude": Helper(
+        """\
+static inline float magnitude(float x)
+{
+#if defined(__GNUC__)
+    return __builtin_fabsf(x);
+#else
+    return float_of(bits_of(x) & INT32_MAX);
+#endif
+}""",
+        ("bits_of", "float_of"),
+    ),
+    "square_root": Helper(
+        """\
+/* Correctly rounded: by the FPU where it is an Arm, and otherwise one bit at a time. */
+static inline float square_root(float x)
+{
+#if defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP)
+    __asm__("vsqrt.f32 %0, %1" : "=t"(x) : "t"(x));
+    return x;
+#else
+    const int32_t bits = bits_of(x);
+    if (bits <= 0 || bits >= 0x7F800000) {
+        return bits < 0 && bits != INT32_MIN ? float_of(0x7FC00000) : x;
+    }
+    int32_t exponent = bits >> 23, rest = bits & 0x7FFFFF, root = 0;
+    if (exponent > 0) {
+        rest |= 0x800000;
+    } else {
+        for (exponent = 1; rest < 0x800000; exponent--) {
+            rest <<= 1;
+        }
+    }
+    exponent += 127;
+    rest <<= 1 + (exponent & 1);
+    for (int32_t bit = 1 << 24; bit > 0; bit >>= 1) {
+        if (2 * root + bit <= rest) {
+            rest -= 2 * root + bit;
+            root += bit;
+        }
+        rest <<= 1;
+    }
+    return float_of(((exponent / 2 - 1) << 23) + ((root + 1) >> 1));
+#endif
+}""",
+        ("bits_of", "float_of"),
+    ),
+    "load_word": Helper("""\
+/* Four bytes of narrower values, on a little-endian processor. */
+static inline int32_t load_word(const void *from)
+{
+#if defined(__GNUC__)
+    int32_t word;
+    __builtin_memcpy(&word, from, sizeof word);
+    return word;
+#else
+    const unsigned char *bytes = (const unsigned char *)from;
+    return (int32_t)(bytes[0] | (uint32_t)bytes[1] << 8 | (uint32_t)bytes[2] << 16 | (uint32_t)bytes[3] << 24);
+#endif
+}"""),
+}

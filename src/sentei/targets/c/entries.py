@@ -1,0 +1,37 @@
+"""Which functions a model's C interface has, and the fixed-size graph behind each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sentei.codegen.index import symbols
+from sentei.errors import SenteiError
+from sentei.graph.ir import Graph
+from sentei.graph.passes import simplify
+from sentei.graph.rewrite import rewrite
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The public function NAME_`suffix`(ctx, inputs..., outputs...)."""
+
+    suffix: str
+    about: str  # its comment in the header
+    graph: Graph  # simplified, with no symbols
+    states: int = 0  # how many of the graph's last inputs and outputs are a state, which the context keeps
+    macros: Mapping[str, float] = field(default_factory=dict)  # further NAME_... constants for the header
+
+
+def fixed(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    free = symbols(*(size for x in graph.inputs.values() for size in x.shape)) - set(sizes)
+    if free:
+        raise SenteiError(f"C has fixed shapes, but {', '.join(sorted(free))} may vary: give compile example_inputs")
+    return simplify(rewrite(graph, sizes=sizes))
+
+
+def run_entry(graph: Graph, sizes: Mapping[str, int]) -> Entry:
+    return Entry("run", "Runs the model on a whole input.", fixed(graph, sizes))
+
+
+def entries_of(graph: Graph) -> list[Entry]:
+    """`run` comes first."""
+    return [run_entry(graph, graph.example)]

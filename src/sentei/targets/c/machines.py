@@ -1,0 +1,20 @@
+"""The processors that C can be tuned for. The code for any of them is still portable."""
+
+from dataclasses import replace
+
+from sentei.codegen.machine import Machine
+from sentei.errors import SenteiError
+
+PORTABLE = Machine("portable", 1, ((1, 4), (4, 4)), 1, 8, fused_multiply_add=False, rounds=False, printed=True)
+# 32 float registers. A fused multiply-add takes three cycles, where a multiply and an add take two.
+CORTEX_M4 = replace(PORTABLE, name="cortex-m4", tiles=((1, 8), (4, 4)), unroll=32, load_runs=True)
+# Eight registers that most instructions can reach, and every float operation is a call.
+CORTEX_M0PLUS = replace(PORTABLE, name="cortex-m0plus", tiles=((1, 2), (4, 1)), unroll=8)
+
+MACHINES = {machine.name: machine for machine in (PORTABLE, CORTEX_M4, CORTEX_M0PLUS)}
+
+
+def machine_for(target: str) -> Machine:
+    if not isinstance(target, str) or target not in MACHINES:
+        raise SenteiError(f"target must be one of {', '.join(map(repr, MACHINES))}, not {target!r}")
+    return MACHINES[target]

@@ -1,0 +1,18 @@
+"""Every kernel, printed as C, against NumPy."""
+
+import itertools
+
+import pytest
+from c_code import run_exported
+from graphs import CASES, assert_close, build, inputs_for
+
+from sentei.graph.evaluate import evaluate
+from sentei.targets.c import MACHINES
+
+
+@pytest.mark.parametrize(("name", "target"), list(zip(CASES, itertools.cycle(MACHINES))))
+def test_under_sanitizers(name, target, tmp_path):
+    graph = build(name)
+    inputs = inputs_for(graph, **graph.example)
+    expected = evaluate(graph, inputs)
+    assert_close(run_exported(graph, tmp_path, inputs, expected, target), expected)
