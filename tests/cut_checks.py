@@ -81,7 +81,10 @@ def assert_cuts_exactly(model, example, other, seed=0, rounds=2):
         assert result.refused == {}
         assert count(result.model) == coupling.params(keep)
         assert_same_outputs(result.model, reference, other)
-        assert count(sentei.prune(reference, example)) <= count(result.model)
+        if len(couplings) == 1:
+            pruned = sentei.prune(reference, example)
+            assert count(pruned) <= count(result.model)
+            assert_same_outputs(pruned, reference, other)
         model = result.model
     assert_trains(model, other)
     return couplings[0]

@@ -1,7 +1,7 @@
 """Remove units from a copy of a model, and check the result."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 import numpy as np
@@ -14,8 +14,9 @@ from sentei.channels.grouping import couple
 from sentei.channels.rebuild import set_attribute, sync
 from sentei.channels.record import DeadTest
 from sentei.channels.rules import add_rules, plan_rules
-from sentei.channels.running import Inputs, Model, copy_model, repeatable, require_eager, tensors_in
+from sentei.channels.running import Inputs, Model, copy_model, require_eager, tensors_in
 from sentei.channels.tracer import record_model
+from sentei.channels.watching import Watcher
 from sentei.errors import SenteiError
 
 MASKED_TOLERANCE = 1e-4  # of the largest output: refitted weights can be large and cancel, which magnifies rounding
@@ -26,6 +27,21 @@ class Cut(Generic[Model]):
     model: Model
     keep: np.ndarray  # the choice that was carried out
     refused: dict[str, str]  # the groups that were left whole because they failed the check, with the failure
+
+
+@dataclass
+class Amendments:
+    """New values for some of a model's parameters and buffers, and for attributes by module path and name."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    attributes: dict[tuple[str, str], Any] = field(default_factory=dict)
+
+    def applied(self, model: Model) -> Model:
+        amended = copy_model(model, self.tensors)
+        for (path, name), value in self.attributes.items():
+            if getattr(module := amended.get_submodule(path), name) != value:
+                set_attribute(module, name, value)
+        return amended
 
 
 def trace(model: nn.Module, example_inputs: Any, ignore: Iterable[str | nn.Module] = ()) -> Coupling:
@@ -109,27 +125,26 @@ def checked_cut(
     model: Model,
     coupling: Coupling,
     keep: np.ndarray,
-    changed: Mapping[str, Tensor] | None = None,
+    amendments: Amendments | None = None,
     expected: list[Tensor] | None = None,
     tolerance: float = MASKED_TOLERANCE,
 ) -> Model:
-    """Cut the model, some of whose tensors are first `changed`, or raise CheckError.
+    """Amend a copy of the model and cut it, or raise CheckError.
 
     The result must give the `expected` outputs, which by default are those of the masked model.
     """
     if keep.all():
         return copy_model(model)
+    amendments = amendments or Amendments()
     selection = Selection(coupling, keep)
+    sizes = {place: size(selection.count) for place, size in coupling.record.attributes.items()}
     try:
-        smaller = copy_model(model, _sliced(model, coupling, keep, changed or {}))
-        for (path, name), value in coupling.record.attributes.items():
-            module, wanted = smaller.get_submodule(path), value(selection.count)
-            if getattr(module, name) != wanted:
-                set_attribute(module, name, wanted)
+        sliced = _sliced(model, coupling, keep, amendments.tensors)
+        smaller = Amendments(sliced, sizes | amendments.attributes).applied(model)
         sync(smaller)
         outputs = _add_needed_rules(smaller, selection)
         if expected is None:
-            expected = Masked(copy_model(model, changed), selection).outputs()
+            expected = Masked(amendments.applied(model), selection).outputs()
     except (CheckError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the user's code can object to a new width in any way
@@ -141,15 +156,15 @@ def checked_cut(
 def _add_needed_rules(smaller: nn.Module, selection: Selection) -> list[Tensor]:
     """Give the cut model a rule wherever its code has not followed the cut, and return its outputs in eval mode."""
     replay = Replay(copy_model(smaller), selection)
-    outputs = [replay.outputs(training) for training in selection.coupling.record.steps][0]  # noqa: RUF015
+    outputs = [tensor.clone() for tensor in replay.outputs(training=False)]
+    if True in selection.coupling.record.steps:
+        replay.outputs(training=True)
     rules = plan_rules(replay.visits)
     del replay
     if not rules:
         return outputs
     add_rules(smaller, rules)
-    trial = copy_model(smaller).eval()
-    with repeatable():
-        return tensors_in(selection.coupling.inputs.copied(trial).call(trial))
+    return tensors_in(Watcher(copy_model(smaller)).run(selection.coupling.inputs, training=False))
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sentei.channels.coupling import Coupling, kept
+from sentei.channels.cutting import Amendments
 from sentei.channels.record import Read, Record
 from sentei.channels.running import named_tensors
 
@@ -17,7 +18,7 @@ class Fold:
     """A vector that can take over what constant channels add to one layer's outputs."""
 
     target: str
-    sign: int  # a bias gains what is lost, and a running mean loses it too
+    sign: int  # +1 for a bias, which adds what is lost, and -1 for a running mean, which is subtracted
     first_row: int
     labels: np.ndarray  # [constants]
     effect: Tensor  # [outputs, constants]
@@ -74,14 +75,19 @@ def _fold(record: Record, reads: list[Read]) -> Fold | None:
 
 
 @torch.no_grad()
-def folded(model: nn.Module, coupling: Coupling, keep: np.ndarray, folds: list[Fold]) -> dict[str, Tensor]:
-    """New values for the biases and running means that take over the constants of the removed units."""
+def compensation(model: nn.Module, coupling: Coupling, keep: np.ndarray, folds: list[Fold]) -> Amendments:
+    """What makes up for the removed units: shifts that take over their constants, and rescaled RMS norms."""
     tensors = named_tensors(model)
-    changed: dict[str, Tensor] = {}
+    amendments = Amendments()
     for fold in folds:
         removed = ~kept(coupling.unit_of[fold.labels], keep)
         if removed.any():
-            vector = changed.setdefault(fold.target, tensors[fold.target].detach().clone())
+            vector = amendments.tensors.setdefault(fold.target, tensors[fold.target].detach().clone())
             shift = fold.sign * fold.effect[:, removed].sum(1)
             vector[fold.first_row : fold.first_row + len(shift)] += shift.to(vector)
-    return changed
+    for scale, (path, eps) in coupling.record.rms_norms.items():
+        units = coupling.axes[scale][0]
+        if units is not None and (share := float(kept(units, keep).mean())) < 1:
+            amendments.tensors[scale] = tensors[scale] / share**0.5  # the mean square grows by 1 / share
+            amendments.attributes[path, "eps"] = eps / share
+    return amendments

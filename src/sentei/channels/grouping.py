@@ -15,7 +15,7 @@ def couple(record: Record, inputs: Inputs) -> Coupling:
     """Group the sets of labels that lie on exactly the same axes. If each group keeps a unit, no axis is emptied."""
     labels = record.labels
     roots = labels.roots(np.arange(labels.count))
-    is_read = _marked(roots, (read.labels for read in record.reads))
+    is_read = labels.marks(read.labels for read in record.reads)
     for _, written in record.writers:
         labels.pin(written[~is_read[roots[written]]], "nothing reads it on the example inputs")
     reasons = labels.reason_numbers(roots)
@@ -67,13 +67,6 @@ def couple(record: Record, inputs: Inputs) -> Coupling:
         record=record,
         unit_of=unit_of,
     )
-
-
-def _marked(roots: np.ndarray, axes: Iterable[np.ndarray]) -> np.ndarray:
-    marks = np.zeros(len(roots), dtype=bool)
-    for axis in axes:
-        marks[roots[axis]] = True
-    return marks
 
 
 def _units(axes: TensorLabels, unit_of: np.ndarray) -> tuple[Units | None, ...]:

@@ -3,6 +3,7 @@
 Every index along a cuttable axis carries an integer label. Operators join labels, or pin them with a reason.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,31 +87,38 @@ class Labels:
     def settle(self) -> None:
         """Choose the one factor of each product that may shrink, clearest cases first, and pin the others."""
         pending, self._products = self._products, []
+        chosen: list[np.ndarray] = []
         while pending:
-            unlikely = np.zeros(self.count, dtype=bool)
-            for labels in self._unlikely:
-                unlikely[self.roots(labels)] = True
-            ranked = [(self._choose(product, unlikely)[0], product) for product in pending]
+            odds = self.marks(chosen).astype(int) - self.marks(self._unlikely)
+            ranked = [(self._choose(product, odds)[0], product) for product in pending]
             clearest = max(clarity for clarity, _ in ranked)
             pending = [product for clarity, product in ranked if clarity < clearest]
             for clarity, product in ranked:
                 if clarity == clearest:
-                    self._commit(product, self._choose(product, unlikely)[1])
+                    chosen.append(self._commit(product, self._choose(product, odds)[1]))
 
-    def _choose(self, product: Product, unlikely: np.ndarray) -> tuple[int, int | None]:
+    def marks(self, axes: Iterable[np.ndarray]) -> np.ndarray:
+        """For each root, whether its set lies on one of these axes."""
+        marks = np.zeros(self.count, dtype=bool)
+        for labels in axes:
+            marks[self.roots(labels)] = True
+        return marks
+
+    def _choose(self, product: Product, odds: np.ndarray) -> tuple[int, int | None]:
         """How clear the choice of a factor is (3 is forced, 0 is a guess), and that factor."""
-        free = {axis: labels for axis, labels in enumerate(product.factors) if labels is not None}
-        free = {axis: labels for axis, labels in free.items() if self.any_free(labels)}
+        present = {axis: labels for axis, labels in enumerate(product.factors) if labels is not None}
+        free = {axis: labels for axis, labels in present.items() if self.any_free(labels)}
         if len(free) <= 1:
             return 3, next(iter(free), None)
         roots = self.roots(product.whole).reshape(product.shape)
         varying = [axis for axis in range(roots.ndim) if (roots != roots.take([0], axis)).any()]
         if len(varying) == 1 and varying[0] in free:
             return 2, varying[0]
-        likely = [axis for axis, labels in free.items() if not unlikely[self.roots(labels)].all()]
-        return int(len(likely) == 1), max(likely or free, key=lambda axis: product.shape[axis])
+        scores = {axis: odds[self.roots(labels)].mean() for axis, labels in free.items()}
+        likely = [axis for axis in free if scores[axis] == max(scores.values())]
+        return int(len(likely) == 1), max(likely, key=lambda axis: product.shape[axis])
 
-    def _commit(self, product: Product, chosen: int | None) -> None:
+    def _commit(self, product: Product, chosen: int | None) -> np.ndarray:
         present = {axis: labels for axis, labels in enumerate(product.factors) if labels is not None}
         if chosen is None:  # every factor is pinned already, and the longest passes on its reason
             chosen = max(present, key=lambda axis: product.shape[axis])
@@ -118,3 +126,4 @@ class Labels:
             if axis != chosen:
                 self.pin(labels, "is flattened together with another axis that is cut")
         self.join(np.moveaxis(product.whole.reshape(product.shape), chosen, -1), present[chosen])
+        return present[chosen]

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from sentei.channels.cutting import checked_cut, cut_what_passes, watch
-from sentei.channels.dead import find_dead, folded
+from sentei.channels.dead import compensation, find_dead
 from sentei.channels.record import NEGLIGIBLE, DeadTest
 from sentei.channels.running import Model
 from sentei.errors import SenteiError
@@ -48,10 +48,10 @@ def prune(
     keep, folds = find_dead(coupling)
 
     def attempt(choice: np.ndarray) -> Model:
-        changed = folded(model, coupling, choice, folds)
+        amendments = compensation(model, coupling, choice, folds)
         if threshold > NEGLIGIBLE:
-            return checked_cut(model, coupling, choice, changed)
-        return checked_cut(model, coupling, choice, changed, outputs, EXACT_TOLERANCE)
+            return checked_cut(model, coupling, choice, amendments)
+        return checked_cut(model, coupling, choice, amendments, outputs, EXACT_TOLERANCE)
 
     result = cut_what_passes(coupling, keep, attempt)
     if result.refused:

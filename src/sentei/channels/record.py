@@ -84,4 +84,5 @@ class Record:
     macs: list[tuple[str, float, TensorLabels]] = field(default_factory=list)  # layer, uncut count, axes it scales with
     attributes: dict[tuple[str, str], Callable[[Count], Any]] = field(default_factory=dict)  # by module path and name
     weight_norms: dict[str, str] = field(default_factory=dict)  # the direction tensor of each magnitude tensor
+    rms_norms: dict[str, tuple[str, float]] = field(default_factory=dict)  # by scale: the module's path and epsilon
     steps: dict[bool, dict[CallKey, Step]] = field(default_factory=dict)  # for eval (False) and training (True)

@@ -102,11 +102,11 @@ class Shadows:
 
     def constants(self, tensor: Tensor, axis: int) -> np.ndarray:
         """The constants along one axis of a weight: the entries of a vector, or the zero slices of anything larger."""
+        if not tensor.is_floating_point():
+            return np.full(tensor.shape[axis], np.nan)
         if tensor.numel() == tensor.shape[axis]:
             values = to_numpy(tensor).ravel()
             return np.where(np.abs(values) <= min(self.test.threshold, NEGLIGIBLE), 0.0, values)
-        if not tensor.is_floating_point():
-            return np.full(tensor.shape[axis], np.nan)
         others = tuple(other for other in range(tensor.dim()) if other != axis)
         return np.where(self.test.passes(tensor, others), 0.0, np.nan)
 

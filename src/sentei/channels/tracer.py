@@ -39,7 +39,7 @@ class Tracer(Watcher):
                     else None
                     for dim, length in enumerate(tensor.shape)
                 ]
-                is_scalar = isinstance(tensor, nn.Parameter) and tensor.numel() == 1
+                is_scalar = isinstance(tensor, nn.Parameter) and tensor.numel() == 1 and tensor.is_floating_point()
                 fill = float(tensor.detach()) if is_scalar else math.nan
                 self.shadows.put(tensor, Shadow(axes, learned=True, name=name, fill=fill))
             self.record.tensors[name] = tuple(map(labels_of, self.shadows.get(tensor).axes))
@@ -66,7 +66,7 @@ class Tracer(Watcher):
             if call.name not in RULES or any(tensor.is_nested for tensor in (*call.tensors, *results)):
                 raise NoRuleError
             RULES[call.name](call)
-        except (NoRuleError, TypeError, ValueError, IndexError, KeyError):  # the rest: a form that the rule lacks
+        except Exception:  # also a form of the call that the rule does not foresee, such as sparse weights
             for tensor in call.tensors:
                 self._pin(call.shadow(tensor), f"there is no rule for {call.place}")
             for tensor in results:
@@ -120,6 +120,17 @@ class Tracer(Watcher):
                 if len(labels) in lengths:
                     self.record.labels.pin(labels, f"'{name}' is not used on the example inputs, and may depend on it")
 
+    def pin_for_open_loops(self) -> None:
+        """Weights that only ever read an initial state belong to a loop of one step. Its next state may be any axis."""
+        record, labels = self.record, self.record.labels
+        unwritten = ~labels.marks(written for _, written in record.writers)
+        dangling = unwritten & labels.marks(read.labels for read in record.reads if read.weight)
+        states = [axis for axis in record.made.values() if dangling[labels.roots(axis)].all() and labels.any_free(axis)]
+        lengths = set(map(len, states))
+        for axis in record.axes.values():
+            if len(axis) in lengths:
+                labels.pin(axis, "may be the state of a loop that the example inputs run only once")
+
     def pin_ignored(self, paths: Iterable[str]) -> None:
         for path in paths:
             for name in named_tensors(self.model.get_submodule(path)):
@@ -138,12 +149,15 @@ def record_model(
         outputs = [tensor.clone() for tensor in tensors_in(tracer.follow(inputs, training=False))]
     except Exception as error:
         raise SenteiError(f"the model fails on the example inputs: {type(error).__name__}: {error}") from error
-    if not outputs:
-        raise SenteiError("the model returns no tensors, so a cut could not be checked")
+    if not any(tensor.numel() for tensor in outputs):
+        raise SenteiError("the model returns no tensors with values on the example inputs, so no cut can be checked")
+    if all(tensor.isnan().all() for tensor in outputs):
+        raise SenteiError("the model returns only NaN on the example inputs, so no cut can be checked")
     try:
         tracer.follow(inputs, training=True)
     except Exception:  # it may want targets; the layers that only training reaches then count as idle
         del tracer.record.steps[True]
     tracer.pin_for_idle_layers()
     tracer.record.labels.settle()
+    tracer.pin_for_open_loops()
     return tracer.record, outputs

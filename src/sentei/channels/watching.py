@@ -24,6 +24,7 @@ METADATA = frozenset(
     format data_ptr untyped_storage set_grad_enabled retain_grad register_hook
     """.split()  # noqa: SIM905
 )
+NOISE = frozenset(("rand", "randn", "rand_like", "randn_like", "normal_", "uniform_"))
 
 
 def operator_name(func: Callable[..., Any]) -> str:
@@ -44,7 +45,7 @@ class Watcher(TorchFunctionMode):
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def handle(self, key: CallKey, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+        return func(*args, **kwargs)
 
     def returned(self, path: str, module: nn.Module, output: Any) -> None:
         """Called after each module's forward."""
@@ -79,9 +80,11 @@ class Watcher(TorchFunctionMode):
         name = operator_name(func)
         if name in METADATA:
             return func(*args, **kwargs)
-        if func is F.batch_norm and args[1] is not None:
-            kwargs = {**kwargs, "training": False}  # an example of one sample has no batch statistics
+        # One sample has no batch statistics, and random numbers would fall on other channels after a cut.
+        if "training" in kwargs and (args[1] is not None if func is F.batch_norm else "dropout" in name):
+            kwargs = {**kwargs, "training": False}
         path = self.running[-1][0]
         key = (path, name, self._counts[path, name])
         self._counts[path, name] += 1
-        return self.handle(key, func, args, kwargs)
+        result = self.handle(key, func, args, kwargs)
+        return result.fill_(0.5) if getattr(func, "__name__", "") in NOISE and result.dim() else result

@@ -1,6 +1,7 @@
 """Normalisation layers."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from sentei.channels.operators.layers import set_argument
@@ -60,7 +61,7 @@ def group_norm(call: Call) -> None:
         axes[1] = Axis(labels, _affine(call, normalised, call.arg(2, "weight"), call.arg(3, "bias")))
         call.attribute("num_channels", lambda count: count(labels))
         if groups == 1:
-            _across(call, labels, 1)
+            _across(call, Axis.of(labels), 1)
         else:
             call.labels.join_along(labels.reshape(groups, size), 1)
             slot = call.slot(1, "num_groups")
@@ -69,12 +70,23 @@ def group_norm(call: Call) -> None:
     call.put(call.result, axes)
 
 
-def _across(call: Call, labels: np.ndarray, axis: int) -> None:
+def _across(call: Call, source: Axis, axis: int) -> None:
     """Note statistics across an axis of the input, whose scale and shift are vectors."""
-    call.combines(Axis.of(labels))
+    labels = source.labels
+    call.combines(source)
     for tensor in call.tensors:
         call.mask(tensor, axis if tensor is call.input else 0, labels, drop=True)
     call.step.widen = axis, labels
+
+
+def _rescalable(call: Call) -> Axis | None:
+    """The input's zeros, where losing them only changes a divisor that the scale and epsilon can make up for."""
+    weight, eps = call.arg(2, "weight"), call.arg(3, "eps")
+    scale = None if weight is None else call.shadow(weight).name
+    if call.name != "rms_norm" or scale is None or vars(call.module).get("eps", "absent") != eps:
+        return None
+    call.record.rms_norms[scale] = call.path, torch.finfo(call.input.dtype).eps if eps is None else eps
+    return zeros_only(call.axes(call.input)[-1])
 
 
 @rule("layer_norm rms_norm")
@@ -89,8 +101,9 @@ def layer_norm(call: Call) -> None:
         labels = call.join([axes[-1], *(call.axes(tensor)[0] for tensor in call.tensors if tensor is not x)])
         if labels is not None and axes[-1] is not None:
             bias = call.arg(3, "bias") if call.name == "layer_norm" else None
-            axes[-1] = Axis(labels, _affine(call, axes[-1].values, call.arg(2, "weight"), bias))
-            _across(call, labels, x.dim() - 1)
+            source = _rescalable(call) or axes[-1]
+            axes[-1] = Axis(labels, _affine(call, source.values, call.arg(2, "weight"), bias))
+            _across(call, source, x.dim() - 1)
             slot = call.slot(1, "normalized_shape")
             call.attribute("normalized_shape", lambda count: (count(labels),))
             call.step.repair = lambda args, kwargs, count: set_argument(args, kwargs, slot, (count(labels),))

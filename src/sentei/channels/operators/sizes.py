@@ -13,6 +13,8 @@ from sentei.channels.operators.table import rule
 from sentei.channels.record import Count
 from sentei.channels.shadows import Axes, Axis, Call, NoRuleError, labels_of
 
+MOST_FLATTENED = 1 << 22  # new labels for one axis, which bounds the memory of a trace
+
 Wanted = Sequence[np.ndarray | int | None]  # for each entry: as many as stay of these labels, this many, or any
 
 
@@ -172,6 +174,8 @@ def _merge(call: Call, factors: Axes, shape: tuple[int, ...]) -> Axis | None:
     spread = [axis.take(np.broadcast_to(positions[dim], shape).ravel()) for dim, axis in present.items()]
     if len(spread) == 1:
         return spread[0]
+    if math.prod(shape) > MOST_FLATTENED:
+        raise NoRuleError
     whole = Axis(call.labels.fresh(math.prod(shape)), np.fmax.reduce([axis.values for axis in spread]))
     call.labels.flatten(whole.labels, [labels_of(axis) for axis in factors], shape)
     return whole
