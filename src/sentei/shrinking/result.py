@@ -1,11 +1,12 @@
 """What `shrink` returns."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic
 
-import sentei.report
 from sentei.channels.running import Model
+from sentei.report import Figure, as_html, as_text, write_report
 from sentei.report.records import Round, Run
 
 
@@ -52,13 +53,12 @@ class Result(Generic[Model]):
     def history(self) -> tuple[Round, ...]:
         return self.run.rounds
 
-    def report(self, path: str | os.PathLike[str]) -> None:
-        """Write the run as one HTML page."""
-        sentei.report.write_report(self.run, path)
+    def report(self, path: str | os.PathLike[str], figures: Iterable[Figure] = ()) -> None:
+        """Write the run as one HTML page. `figures` add what you measured yourself, such as time, flash or RAM."""
+        write_report(self.run, path, figures)
 
     def __repr__(self) -> str:
-        run = self.run
-        return (
-            f"Result({run.model}, {run.before.cost:,.0f} -> {run.after.cost:,.0f} {run.cost_unit}, "
-            f"{run.metric} {self.baseline:.4g} -> {self.score:.4g}, met={self.met}: {self.reason})"
-        )
+        return as_text(self.run)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.run)
