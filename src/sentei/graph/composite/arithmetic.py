@@ -13,6 +13,8 @@ from sentei.graph.ops import apply
 
 def uniform(x: Operand) -> float | None:
     """The number, if `x` is known to hold one number everywhere."""
+    while isinstance(x, Value) and x.node.op in ("reshape", "transpose", "expand", "slice"):
+        x = x.node.inputs[0]
     data = x.data if isinstance(x, Value) else x
     if isinstance(data, int | float | np.ndarray | np.generic):
         data = np.asarray(data)
