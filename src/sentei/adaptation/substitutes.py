@@ -1,14 +1,18 @@
 """Choose the activation that stands in for another, and the gain that softens the change."""
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from sentei.adaptation.records import Edit
 from sentei.channels.activations import activate
 
 PAIRS = {"tanh": "hardtanh", "sigmoid": "hardsigmoid", "silu": "hardswish", "softplus": "relu"}
 FLAT = ("relu", "relu6", "hardtanh", "hardsigmoid", "hardswish")  # with a stretch whose derivative is exactly zero
+SOFTER = {"relu": "gelu", "relu6": "gelu", "hardtanh": "tanh", "hardsigmoid": "sigmoid", "hardswish": "silu"}
 
 _RECTIFIERS = ("relu", "relu6", "gelu", "gelu_tanh", "silu", "hardswish", "mish", "leaky_relu")
 _GAINS = torch.logspace(-1, 1, 41, base=2)
@@ -40,3 +44,15 @@ def gate_gains(kind: str) -> tuple[float, ...]:
     """The gain of each block of rows in a recurrent layer's weights."""
     gate, squash = gain("sigmoid", "hardsigmoid"), gain("tanh", "hardtanh")
     return {"LSTM": (gate, gate, squash, gate), "GRU": (gate, gate, squash), "RNN_TANH": (squash,)}[kind]
+
+
+def softened(edits: Sequence[Edit]) -> Iterator[Edit]:
+    """The same edits with smooth activations where they had flat ones: GELU for ReLU, sigmoid for hard sigmoid."""
+    replaced = {edit.source for edit in edits if edit.kind == "replace"}
+    for edit in edits:
+        if edit.kind == "insert":
+            yield replace(edit, new=SOFTER.get(edit.new, edit.new))
+        elif edit.kind == "move":  # a replacement is simply dropped, which brings the user's own activation back
+            yield edit
+            if edit.source not in replaced and edit.old in SOFTER:
+                yield Edit("replace", edit.layer, edit.old, SOFTER[edit.old], edit.source)

@@ -13,6 +13,7 @@ from sentei.channels.running import Model, require_eager
 from sentei.errors import SenteiError
 from sentei.report.records import Progress, Score
 from sentei.shrinking.checkpoint import Checkpoint, fingerprint
+from sentei.shrinking.collapse import DEFAULT_STEPS, Collapse
 from sentei.shrinking.costs import check_cost
 from sentei.shrinking.display import progress_display
 from sentei.shrinking.goals import read_goal, set_bar
@@ -46,7 +47,7 @@ def shrink(
     metric: MetricChoice = None,
     loss: Loss | None = None,
     steps: int | None = None,
-    method: str = "auto",
+    method: str | Collapse = "auto",
     test: Any = None,
     ignore: Iterable[str | nn.Module] | str | nn.Module = (),
     baseline: Baseline = None,
@@ -70,7 +71,7 @@ def shrink(
             `(function, "lower")` with a function of `(outputs, targets)`.
         loss: a function of `(outputs, targets)`.
         steps: all the optimizer steps that the call may spend. The default depends on the size of `train`.
-        method: "auto", "collapse" or "reconstruct".
+        method: "auto", "collapse" or "reconstruct"; or a `Collapse` with that method's settings.
         ignore: layers, or their names, that keep their shape and weights.
         baseline: what `max_drop` is measured from, if not the model's own score: a figure, another model, or "train"
             for this model after training with SGD.
@@ -92,18 +93,21 @@ def shrink(
         if goal.keep is not None:
             goal = replace(goal, max_cost=goal.keep * problem.before.cost)
         ranks = Ranks(problem.device)
-        searching = goal.max_drop is not None or goal.min_score is not None or method == "collapse"
+        searching = goal.max_drop is not None or goal.min_score is not None
+        run, method = (method, "collapse") if isinstance(method, Collapse) else (METHODS[method], method)
+        steps = DEFAULT_STEPS if steps is None and method == "collapse" else steps
         budget = ranks.decide(lambda: _default_steps(problem, searching) if steps is None else int(steps))
         with progress_display(progress if ranks.rank == 0 else False) as show:
             session = Session(problem, goal, training, budget, ranks, None, show)
             start = _set_bar(session, baseline)
             if checkpoint is not None:
-                settings = (astuple(goal), astuple(training), budget, method, names, precision, int(seed), ranks.world)
+                how = repr(run) if method == "collapse" else method
+                settings = (astuple(goal), astuple(training), budget, how, names, precision, int(seed), ranks.world)
                 facts = (problem.metric.name, start.value, vars(problem.example), problem.original.state_dict())
                 session.checkpoint = ranks.decide(lambda: Checkpoint(checkpoint, fingerprint(settings, facts)))
             try:
                 if (problem.cost_of(problem.original).widths > 1).any():
-                    METHODS[method](session)
+                    run(session)
             except KeyboardInterrupt:
                 session.interrupted, ranks.world = True, 1  # the other processes may be anywhere by now
         return conclude(session, given, method, start)
@@ -117,7 +121,7 @@ def _unwrapped(model: Any) -> Any:
 
 
 def _check_options(method: Any, steps: Any, seed: Any, loss: Any, baseline: Any, training: Any) -> None:
-    if method not in METHODS:
+    if not isinstance(method, Collapse) and method not in METHODS:
         raise SenteiError(f"unknown method {method!r}; choose one of {', '.join(METHODS)}")
     for name, value in (("steps", 0 if steps is None else steps), ("seed", seed)):
         if isinstance(value, bool) or not isinstance(value, Integral) or not 0 <= int(value) < 2**63:
