@@ -6,6 +6,8 @@ Lanes run along the columns. Activations are loaded singly and spread over the l
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -61,11 +63,15 @@ def choose_tile(machine: Machine, rows: Index, columns: Index, window: int = 1) 
     vectors = typical(ceil_div(columns, machine.lanes))
 
     def cycles(tile: tuple[int, int]) -> float:
+        """For one row and one step of depth."""
         most, width = tile[0] // window, tile[1]
-        count = max(1, typical(rows, 48))
-        height = window * count / -(-count // most)
+        if isinstance(rows, int):
+            useful = height = max(1, rows) / -(-max(1, rows) // most)
+        else:  # the last tile is partly empty, which costs a tall one more
+            useful, height = most / (1 + (most - 1) / 32), most
+        height *= window
         widths = [width] * (vectors // width) + [vectors % width]
-        return sum(max(w * height, 1.1 * (w + height)) + 0.1 * (w + height) for w in widths if w) / height
+        return sum(max(w * height, 1.1 * (w + height)) + 0.1 * (w + height) for w in widths if w) / useful
 
     height, width = min((tile for tile in machine.tiles if tile[0] >= window), key=cycles)
     return height // window, width
@@ -118,21 +124,27 @@ class _Tile:
             for vectors in self.columns(min(max(count, 1), height)):
                 with b.loop(lines, "line") as line:
                     for start, length in tiles(b, count, height, "row"):
-                        self.compute(top + line, lambda i: first + start + i, length, vectors)  # noqa: B023
+                        self.compute(top + line, partial(add, first + start), length, vectors)
             return
         # A last row or two go singly. A longer remainder fills its tile by repeating its final row.
         rest = count % height
         singles = b.let("singles", rest * (1 - minimum(maximum(rest - height // 3, 0), 1)))
         tall = b.let("tall", count - singles)
+        # Weights that the cache cannot hold are fetched once, for the singles too.
+        fetch_once = typical(self.panels.depth * self.panels.columns) * 4 > b.machine.cache > 0
         with b.when(tall):
             for vectors in self.columns(height):
-                with b.loop(lines, "line") as line, b.loop(ceil_div(tall, height), "row") as row:
-                    start = row * height
-                    self.compute(top + line, lambda i: first + minimum(start + i, tall - 1), height, vectors)  # noqa: B023
+                with b.loop(lines, "line") as line:
+                    with b.loop(ceil_div(tall, height), "row") as row:
+                        rows = partial(_clamped, first + row * height, first + tall - 1)
+                        self.compute(top + line, rows, height, vectors)
+                    if fetch_once:
+                        with b.loop(singles, "row") as row:
+                            self.compute(top + line, partial(add, first + tall + row), 1, vectors)
         if singles != 0:
-            with b.loop(lines, "line") as line, b.loop(singles, "row") as row:
+            with b.when(1 - tall if fetch_once else 1), b.loop(lines, "line") as line, b.loop(singles, "row") as row:
                 for vectors in self.columns(1):
-                    self.compute(top + line, lambda i: first + tall + row, 1, vectors)
+                    self.compute(top + line, partial(add, first + tall + row), 1, vectors)
 
     def columns(self, height: int) -> Iterator[list[_Vector]]:
         """The columns of each tile. A tile of few rows takes several panels, to have as many sums in flight."""
@@ -222,6 +234,10 @@ class _Tile:
             for ((start, span),) in spans(b, Axis(0, count)):
                 sums = [b.load(tile + ((r * window + w) * pitch + start), lanes) for w in range(window)]
                 self.write(line, row(r), first + start, span.count, sums)
+
+
+def _clamped(first: Index, last: Index, i: Index) -> Index:
+    return first if i == 0 else minimum(first + i, last)
 
 
 def _depths(b: Builder, runs: Sequence[Run], most: int, multiple: int) -> Iterator[tuple[Index, Index]]:

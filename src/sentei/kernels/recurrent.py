@@ -76,6 +76,12 @@ class Matrix:
         rows = Rows(source.pointer, [(self.panels.depth, 1)], (count, source.pitch))
         multiply(self.b, rows, self.panels, write, flip=turn % 2 if self.outgrows_cache else 0)
 
+    def multiply_zeros(self, count: Index) -> None:
+        b, bias, lanes = self.b, self.panels.bias, self.b.machine.lanes
+        with b.loop(count, "n") as n, b.loop(self.result.pitch // lanes, "j") as j:
+            value = b.constant(0, lanes=lanes) if bias is None else b.load(bias + j * lanes, lanes)
+            b.store(self.result.at(n, j * lanes), value)
+
     def load(self, row: Index, part: int, unit: Index, lanes: int) -> Value:
         return self.b.load(self.result.at(row, part * self.part + unit), lanes)
 
@@ -86,6 +92,9 @@ def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
     layer = _LAYERS[cell.kind](b, cell, minimum(batch, most), minimum(steps * batch, most))
     inputs = table(b, "inputs", minimum(steps * batch, most), static(features))
 
+    first_h = ports.initial[0].buffer.data
+    from_zeros = first_h is not None and not first_h.any()  # then the first step needs no recurrent product
+
     def time(step: Index) -> Index:
         return steps - 1 - step if reverse else step
 
@@ -93,12 +102,16 @@ def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
         for view, state in zip(ports.initial, layer.states, strict=True):
             with b.loop(count, "n") as n:
                 _read(b, view, [first + n], state.at(n))
+        if from_zeros:
+            layer.from_h.multiply_zeros(count)
         for start, length in blocks(b, steps, b.let("chunk_steps", most // count), "chunk"):
             with b.loop(length, "s") as s, b.loop(count, "n") as n:
                 _read(b, ports.x, [time(start + s), first + n], inputs.at(s * count + n))
             layer.from_x.multiply(inputs, length * count)
             with b.loop(length, "s") as s:
                 step = _Step(b, ports.lengths, first, count, time(start + s), s * count)
+                with b.when(start + s if from_zeros else 1):
+                    layer.from_h.multiply(layer.h, count, step.time)
                 layer.step(step)
                 for sequence, state in zip(ports.sequences, layer.states, strict=True):
                     if sequence:
@@ -166,7 +179,7 @@ class _Layer:
         self.from_h = Matrix(self.b, "h", self.cell.wh, None, self.cell.gates, self.sequences)
 
     def step(self, step: _Step) -> None:
-        self.from_h.multiply(self.h, step.count, step.time)
+        """Update the state, given the input product and the recurrent one."""
         for n, j, lanes in step.units(self.h.pitch):
             self.b.store(self.h.at(n, j), self.squash(self.cell.candidate, self.total(step, n, 0, j, lanes)))
 
@@ -196,7 +209,6 @@ class _GRU(_Layer):
 
     def step(self, step: _Step) -> None:
         b, cell = self.b, self.cell
-        self.from_h.multiply(self.h, step.count, step.time)
         if cell.reset_first:
             for n, j, lanes in step.units(self.h.pitch):
                 reset = self.squash(cell.gate, self.total(step, n, 0, j, lanes))
@@ -244,7 +256,6 @@ class _LSTM(_Layer):
     def step(self, step: _Step) -> None:
         b, cell = self.b, self.cell
         full_peephole = cell.peephole is not None and cell.peephole.ndim == 3
-        self.from_h.multiply(self.h, step.count, step.time)
         if full_peephole:
             self.from_old.multiply(self.c, step.count, step.time)
         for n, j, lanes in step.units(self.c.pitch):
