@@ -46,7 +46,8 @@ def enter_net(net: sentei.Net, inputs: Sequence[torch.Tensor]) -> Entrant:
 def enter_all(model: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> dict[str, Entrant]:
     """Every peer that gets the right answer. They get the model at fixed shapes, which suits them best."""
     feed = {f"x{i}": x.numpy() for i, x in enumerate(inputs)}
-    with tempfile.TemporaryDirectory() as folder:
+    # Without gradients, attention takes a fused path that the exporter does not know.
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         path = Path(folder, "model.onnx")
         torch.onnx.export(model.eval(), tuple(inputs), path, input_names=list(feed), dynamo=False, opset_version=17)
         entrants, _ = enter_peers(path, feed)

@@ -1,15 +1,13 @@
 """Prints a program as LLVM IR."""
 
 import struct
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sentei.codegen.builder import BOOL, FLOAT, INT64
-from sentei.codegen.index import Atom, Index, split_constant, terms
+from sentei.codegen.index import Index
 from sentei.codegen.ir import (
     STATUS,
     Access,
@@ -26,6 +24,7 @@ from sentei.codegen.ir import (
     Type,
     Value,
 )
+from sentei.codegen.llvm_writer import Writer
 
 # For each operator: the instruction on floats, and on integers. A name with @ is an intrinsic.
 _INSTRUCTIONS = {
@@ -72,119 +71,6 @@ def _suffix(type: Type) -> str:
 
 def _integers(numbers: Sequence[Any], element: str = "i32") -> str:
     return f"<{len(numbers)} x {element}> <{', '.join(f'{element} {number}' for number in numbers)}>"
-
-
-class Writer:
-    """The text of one LLVM function, with its index arithmetic and control flow."""
-
-    def __init__(self, declarations: dict[str, str]) -> None:
-        self.declarations = declarations  # shared by the module
-        self.lines: list[str] = []
-        self.allocations: list[str] = []
-        self.block = "%entry"
-        self.known: ChainMap[Any, str] = ChainMap()  # what is already computed in a block that dominates this one
-        self._count = 0
-
-    def name(self) -> str:
-        self._count += 1
-        return f"%.{self._count}"
-
-    def do(self, instruction: str) -> None:
-        self.lines.append(instruction)
-
-    def value(self, instruction: str) -> str:
-        name = self.name()
-        self.lines.append(f"{name} = {instruction}")
-        return name
-
-    def allocate(self, type: str, align: int = 8) -> str:
-        name = self.name()
-        self.allocations.append(f"{name} = alloca {type}, align {align}")
-        return name
-
-    def call(self, result: str, function: str, *args: str) -> str:
-        """Call an intrinsic or a C function. Each argument is its type, a space and its value."""
-        types = (arg[: arg.index(">") + 1] if arg[0] == "<" else arg.split()[0] for arg in args)
-        self.declarations.setdefault(function, f"declare {result} {function}({', '.join(types)})")
-        if result != "void":
-            return self.value(f"call {result} {function}({', '.join(args)})")
-        self.do(f"call void {function}({', '.join(args)})")
-        return ""
-
-    def start(self, label: str) -> None:
-        self.lines.append(f"{label[1:]}:")
-        self.block = label
-
-    def define(self, name: str, text: str) -> None:
-        """Give a symbol its value, an i64."""
-        self.known[Atom(name)] = text
-
-    def is_defined(self, name: str) -> bool:
-        return Atom(name) in self.known
-
-    def index(self, index: Index) -> str:
-        if isinstance(index, int):
-            return str(index)
-        if index not in self.known:
-            total = ""
-            for monomial, coefficient in terms(index).items():
-                factors = [self._atom(atom) for atom in monomial]
-                if coefficient != 1 or not factors:
-                    factors.append(str(coefficient))
-                term = factors[0]
-                for factor in factors[1:]:
-                    term = self._arithmetic("mul", term, factor)
-                total = self._arithmetic("add", total, term) if total else term
-            self.known[index] = total
-        return self.known[index]
-
-    def _arithmetic(self, op: str, a: str, b: str) -> str:
-        if (op, a, b) not in self.known:
-            self.known[op, a, b] = self.value(f"{op} i64 {a}, {b}")
-        return self.known[op, a, b]
-
-    def _atom(self, atom: Atom) -> str:
-        if atom not in self.known:
-            a, b = map(self.index, atom.args)
-            if atom.op == "div":
-                self.known[atom] = self._arithmetic("udiv", a, b)
-            else:
-                self.known[atom] = self.call("i64", f"@llvm.s{atom.op}.i64", f"i64 {a}", f"i64 {b}")
-        return self.known[atom]
-
-    def positive(self, index: Index) -> str:
-        return self.value(f"icmp sgt i64 {self.index(index)}, 0")
-
-    @contextmanager
-    def when(self, condition: str) -> Iterator[None]:
-        body, after = self.name(), self.name()
-        self.do(f"br i1 {condition}, label {body}, label {after}")
-        self.start(body)
-        self.known = self.known.new_child()
-        yield
-        self.known = self.known.parents
-        if not self.lines[-1].startswith(("ret ", "br ")):
-            self.do(f"br label {after}")
-        self.start(after)
-
-    @contextmanager
-    def loop(self, counter: str, count: Index) -> Iterator[None]:
-        limit = self.index(count)
-        with self.when(self.positive(count)):
-            before, head, after, following = self.block, self.name(), self.name(), self.name()
-            self.do(f"br label {head}")
-            self.start(head)
-            phi = len(self.lines)
-            current = self.value(f"phi i64 [0, {before}]")
-            self.define(counter, current)
-            yield
-            self.lines[phi] += f", [{following}, {self.block}]"
-            self.do(f"{following} = add nuw nsw i64 {current}, 1")
-            self.do(f"br i1 {self.value(f'icmp ne i64 {following}, {limit}')}, label {head}, label {after}")
-            self.start(after)
-
-    def body(self) -> str:
-        return "\n".join(["{", "entry:", *self.allocations, *self.lines, "}"])
 
 
 class _StepWriter(Writer):
@@ -255,6 +141,10 @@ class _StepWriter(Writer):
                 return self.value(
                     f"shufflevector {self.typed(args[0])}, {self.typed(args[0])}, {_integers(value.detail)}"
                 )
+            case "dot_pairs":
+                return self.dot_pairs(*args)
+            case "gather":
+                return self.gather(value.detail, args[0])
             case "select":
                 return self.value(f"select {', '.join(map(self.typed, args))}")
             case "bitcast":
@@ -266,6 +156,25 @@ class _StepWriter(Writer):
         if name[0] == "@":
             return self.call(type, f"{name}.{_suffix(value.type)}", *map(self.typed, args))
         return self.value(f"{name} {_type(args[0].type)} {', '.join(map(self.operand, args))}")
+
+    def dot_pairs(self, a: Value, b: Value, total: Value) -> str:
+        """Plain IR that is right anywhere. On x86 LLVM makes it pmaddwd, or vpdpwssd where the processor has that."""
+        lanes, wide = total.lanes, _type(Type(total.dtype, a.lanes))
+        x, y = (self.convert(self.operand(each), each.type, total.dtype) for each in (a, b))
+        terms = self.value(f"mul {wide} {x}, {y}")
+        even, odd = (
+            self.value(f"shufflevector {wide} {terms}, {wide} poison, {_integers(range(first, 2 * lanes, 2))}")
+            for first in (0, 1)
+        )
+        return self.value(f"add {self.typed(total)}, {self.value(f'add {_type(total.type)} {even}, {odd}')}")
+
+    def gather(self, table: Pointer, places: Value) -> str:
+        lanes, vector = places.lanes, _type(places.type)
+        element = _element(table.array.dtype)
+        addresses = self.value(f"getelementptr {element}, ptr {self.address(table)}, {self.typed(places)}")
+        name = f"@llvm.masked.gather.{_suffix(places.type)}.v{lanes}p0"
+        everywhere = f"<{lanes} x i1> splat (i1 1)"
+        return self.call(vector, name, f"<{lanes} x ptr> align 2 {addresses}", everywhere, f"{vector} poison")
 
     def convert(self, text: str, source: Type, dtype: np.dtype) -> str:
         if source.dtype == dtype:
@@ -292,17 +201,8 @@ class _StepWriter(Writer):
         steps = self.value(f"mul {_integers(range(lanes), 'i64')}, {self.splat(self.index(step), type)}")
         return self.value(f"add {_type(type)} {steps}, {self.splat(self.index(start), type)}")
 
-    def address(self, pointer: Pointer) -> str:
-        # The constant goes last, so that neighbouring accesses share one register.
-        text, element = self.names[pointer.array], _type(_stored(Type(pointer.array.dtype)))
-        for offset in split_constant(pointer.offset):
-            if offset != 0:
-                if (text, offset) not in self.known:
-                    self.known[text, offset] = self.value(
-                        f"getelementptr {element}, ptr {text}, i64 {self.index(offset)}"
-                    )
-                text = self.known[text, offset]
-        return text
+    def pointer(self, pointer: Pointer) -> str:
+        return self.address(self.names[pointer.array], _type(_stored(Type(pointer.array.dtype))), pointer.offset)
 
     def masked(self, access: Access, type: Type, contiguous: str, strided: str) -> tuple[str, str, str]:
         """The intrinsic, address and mask of an access whose count is known only at run time."""
@@ -310,7 +210,7 @@ class _StepWriter(Writer):
             self.value(f"trunc i64 {self.index(access.count)} to i32"), Type(np.dtype("i4"), type.lanes)
         )
         mask = f"<{type.lanes} x i1> {self.value(f'icmp slt {_integers(range(type.lanes))}, {counts}')}"
-        address, align = self.address(access.pointer), f"align {type.dtype.itemsize}"
+        address, align = self.pointer(access.pointer), f"align {type.dtype.itemsize}"
         if access.stride == 1:
             return f"@llvm.masked.{contiguous}.{_suffix(type)}.p0", f"ptr {align} {address}", mask
         steps = f"<{type.lanes} x i64> {self.ramp(0, access.stride, type.lanes)}"
@@ -325,14 +225,14 @@ class _StepWriter(Writer):
             text = self.call(vector, *self.masked(access, type, "load", "gather"), f"{vector} zeroinitializer")
         elif type.lanes == 1 or (stride == 1 and count > 1):
             part = _type(Type(type.dtype, count))
-            text = self.value(f"load {part}, ptr {self.address(pointer)}, {align}")
+            text = self.value(f"load {part}, ptr {self.pointer(pointer)}, {align}")
             if count < type.lanes:
                 lanes = _integers([min(lane, count) for lane in range(type.lanes)])
                 text = self.value(f"shufflevector {part} {text}, {part} zeroinitializer, {lanes}")
         else:
             text, element = "zeroinitializer", _element(type.dtype)
             for lane in range(count):
-                item = self.value(f"load {element}, ptr {self.address(pointer + lane * stride)}, {align}")
+                item = self.value(f"load {element}, ptr {self.pointer(pointer + lane * stride)}, {align}")
                 text = self.value(f"insertelement {vector} {text}, {element} {item}, i32 {lane}")
         return text if type == wanted else self.value(f"icmp ne {vector} {text}, zeroinitializer")
 
@@ -347,11 +247,11 @@ class _StepWriter(Writer):
             if count < type.lanes:
                 part = self.value(f"shufflevector {text}, {text}, {_integers(range(count))}")
                 text = f"{_type(Type(type.dtype, count))} {part}"
-            self.do(f"store {text}, ptr {self.address(pointer)}, {align}")
+            self.do(f"store {text}, ptr {self.pointer(pointer)}, {align}")
         else:
             for lane in range(count):
                 item = f"{_element(type.dtype)} {self.value(f'extractelement {text}, i32 {lane}')}"
-                self.do(f"store {item}, ptr {self.address(pointer + lane * stride)}, {align}")
+                self.do(f"store {item}, ptr {self.pointer(pointer + lane * stride)}, {align}")
 
 
 def print_program(program: Program, constants: Mapping[Buffer, int], declarations: dict[str, str]) -> str:

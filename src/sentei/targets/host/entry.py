@@ -9,7 +9,7 @@ import numpy as np
 
 from sentei.codegen.index import Expr, Index, ceil_div, maximum, minimum, product, substitute, symbol, symbols, typical
 from sentei.codegen.ir import Program
-from sentei.codegen.llvm import Writer
+from sentei.codegen.llvm_writer import Writer
 from sentei.graph.batching import Batch
 from sentei.graph.cost import work
 from sentei.graph.ir import Graph
