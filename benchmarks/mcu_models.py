@@ -1,4 +1,4 @@
-"""The models of the microcontroller benchmarks: three reference ones, and the same with widths as pruning leaves them."""
+"""The models of the microcontroller benchmarks: three reference ones, and the same at odd, pruned widths."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -22,6 +22,7 @@ from sentei.codegen.ir import (
     Loop,
     Operand,
     Pointer,
+    Return,
     Routine,
     Statement,
     Store,
@@ -169,6 +170,11 @@ class Builder:
         parameters = [Value(inner, "parameter", x.type, name=hint) for x, hint in zip(args, "xyzuvw", strict=False)]
         result = write(inner, *parameters)
         return self.emit("call", result.type, *args, detail=Routine(name, summary, parameters, inner._block, result))
+
+    def leave(self, result: Value) -> None:
+        """Return early from what `call` runs. Only printed code can."""
+        assert self.machine.printed
+        self._block.append(Return(result))
 
     def fence(self, values: list[Value]) -> None:
         """Keep a run of loads together, on a machine where neighbouring loads overlap."""

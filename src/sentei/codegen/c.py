@@ -7,7 +7,7 @@ have changed by then. Values are named only where that helps: when they are read
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sentei.codegen import c_expressions as expressions
@@ -24,6 +24,7 @@ from sentei.codegen.ir import (
     Let,
     Loop,
     Pointer,
+    Return,
     Routine,
     Statement,
     Store,
@@ -103,10 +104,10 @@ class Library:
     def routine(self, routine: Routine) -> str:
         name = self._spelled(routine.name)
         if routine.name not in self.definitions:
-            writer = _Writer(self, routine.body, [routine.result], [x.name for x in routine.parameters])
+            body = [*routine.body, Return(routine.result)]
+            writer = _Writer(self, body, [x.name for x in routine.parameters])
             writer.known.update((x, _Known(Expression(x.name))) for x in routine.parameters)
-            writer.block(routine.body)
-            writer.line(f"return {writer.read(routine.result).expression.text};")
+            writer.block(body)
             parameters = [f"{type_name(x.dtype)} {x.name}" for x in routine.parameters]
             head = wrapped(f"static inline {type_name(routine.result.dtype)} {name}(", parameters, ")")
             self.definitions[routine.name] = "\n".join([comment(routine.summary), head, "{", *writer.lines, "}"])
@@ -114,7 +115,7 @@ class Library:
 
     def step(self, function: Function) -> tuple[Printed, list[Array]]:
         """The function, and the arrays that a call passes to it."""
-        writer = _Writer(self, function.body, [], [array.name for array in function.arrays])
+        writer = _Writer(self, function.body, [array.name for array in function.arrays])
         arrays = [array for array in function.arrays if array in writer.liveness.needed]
         for array in arrays:
             if array.buffer is None:
@@ -140,9 +141,9 @@ class _Known:
 
 
 class _Writer:
-    def __init__(self, library: Library, body: list[Statement], results: list[Value], taken: list[str]) -> None:
+    def __init__(self, library: Library, body: list[Statement], taken: list[str]) -> None:
         self.library = library
-        self.liveness = Liveness(body, results)
+        self.liveness = Liveness(body)
         given = [each.counter for each in walk(body) if isinstance(each, Loop)]
         given += [each.name for each in walk(body) if isinstance(each, Let)]
         self.names = Names([*taken, *given])
@@ -178,6 +179,8 @@ class _Writer:
                 case If(condition, inner):
                     text = self.operand(condition).text
                     self.nested(f"if ({text})" if isinstance(condition, Value) else f"if ({text} > 0)", inner)
+                case Return(value):
+                    self.line(f"return {self.operand(value).text};")
                 case Fence():
                     self.line(f"{self.library.use('END_OF_LOADS')}();")
                 case Comment(text):
@@ -256,7 +259,7 @@ class _Writer:
         hint = value.name or (value.detail.pointer.array.name if value.op == "load" else "t")
         name = self.names.fresh(hint, numbered=not value.name)
         self.line(f"const {type_name(value.dtype)} {name} = {expression.text};")
-        self.known[value] = _Known(replace(expression, text=name, binding=Binding.ATOM))
+        self.known[value] = _Known(Expression(name, range=expression.range))
 
 
 def _is_one_term(text: str) -> bool:

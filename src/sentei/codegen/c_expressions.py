@@ -1,7 +1,7 @@
 """Prints one scalar instruction as a C expression.
 
-The builder's integers wrap, while signed overflow in C is undefined. So each integer expression carries its range: where
-the result provably fits, the operator is printed, and elsewhere a helper that goes through unsigned arithmetic.
+The builder's integers wrap, while signed overflow in C is undefined. So each integer expression carries its range.
+Where the result provably fits, the operator is printed; elsewhere, a helper that goes through unsigned arithmetic.
 """
 
 import math
@@ -38,6 +38,7 @@ class Expression:
     text: str
     binding: Binding = Binding.ATOM
     range: Range | None = None  # of an integer, where it is narrower than that of its type
+    negated: "Expression | None" = None  # where this starts with a minus that a sum can take over
 
     def within(self, binding: int) -> str:
         return self.text if self.binding >= binding else f"({self.text})"
@@ -78,7 +79,9 @@ def constant(value: Value, use: Use) -> Expression:
     if value.dtype == INT32 and value.detail >= 1 << 16:
         text = f"0x{value.detail:X}"
     known = (value.detail, value.detail) if value.dtype.kind == "i" else None
-    return Expression(text, Binding.UNARY if text[0] == "-" else Binding.ATOM, known)
+    if text[0] != "-":
+        return Expression(text, Binding.ATOM, known)
+    return Expression(text, Binding.UNARY, known, Expression(text[1:]))
 
 
 def index(number: Index) -> Expression:
@@ -121,7 +124,7 @@ def instruction(value: Value, args: list[Expression], use: Use) -> Expression:
             args[0] if value.args[0].dtype == dtype else call(use("float_of" if dtype == FLOAT else "bits_of"), *args)
         )
     if op == "neg":
-        return Expression(f"-{args[0].within(Binding.ATOM)}", Binding.UNARY)
+        return Expression(f"-{args[0].within(Binding.ATOM)}", Binding.UNARY, negated=args[0])
     if op not in _ARITHMETIC and op not in _BITS:
         return call(use(_CALLS.get(op, op)), *args)
     if dtype == BOOL:
@@ -146,8 +149,12 @@ def _fits(known: Range, dtype: np.dtype) -> bool:
 def _infix(op: str, a: Expression, b: Expression) -> Expression:
     if op in _BITS:
         return Expression(f"{a.within(Binding.UNARY)} {_BITS[op]} {b.within(Binding.UNARY)}", Binding.BITS)
-    if op == "add" and b.binding == Binding.UNARY and b.text[0] == "-" and b.text[1].isdigit():
-        op, b = "sub", Expression(b.text[1:])
+    if op == "add" and b.negated:
+        op, b = "sub", b.negated
+    elif op == "add" and a.negated:
+        op, a, b = "sub", b, a.negated
+    elif op == "mul" and b.negated and b.range is None:
+        return replace(_infix(op, a, replace(b, negated=None)), negated=_infix(op, a, b.negated))
     binding = Binding.SUM if op in ("add", "sub") else Binding.PRODUCT
     return Expression(f"{a.within(binding)} {_ARITHMETIC[op]} {b.within(binding + 1)}", binding)
 

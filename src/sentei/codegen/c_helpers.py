@@ -6,6 +6,8 @@ Each row must also work on a compiler that is neither GCC nor Clang, and on a pr
 
 from typing import NamedTuple
 
+from sentei.codegen.c_dsp import DSP_HELPERS
+
 
 class Helper(NamedTuple):
     text: str
@@ -31,6 +33,7 @@ static inline int{bits}_t to_int{bits}(float x)
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 
 HELPERS = {
+    **{name: Helper(text) for name, text in DSP_HELPERS.items()},
     **{f"{name}{bits}": _wrapping(name, sign, bits) for name, sign in _WRAPPING.items() for bits in (32, 64)},
     **{f"to_int{bits}": _truncating(bits) for bits in (32, 64)},
     "FLOAT_INFINITY": Helper("""\

@@ -206,7 +206,14 @@ class Fence:
     values: list[Value]
 
 
-Statement = Value | Store | Assign | Let | Loop | If | Comment | Fence
+@dataclass
+class Return:
+    """Leaves a routine early."""
+
+    value: Value
+
+
+Statement = Value | Store | Assign | Let | Loop | If | Comment | Fence | Return
 
 
 @dataclass(eq=False)

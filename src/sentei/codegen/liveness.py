@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sentei.codegen.index import Index, symbols
-from sentei.codegen.ir import Assign, Comment, Fence, If, Let, Loop, Statement, Store, Value
+from sentei.codegen.ir import Assign, Comment, Fence, If, Let, Loop, Return, Statement, Store, Value
 
 
 class Liveness:
     """`needed` holds values, variables, arrays and the names of symbols. `uses` counts the readers of each value."""
 
-    def __init__(self, body: Sequence[Statement], results: Sequence[Value] = ()) -> None:
+    def __init__(self, body: Sequence[Statement]) -> None:
         self.needed: set[Any] = set()
         self.uses: Counter[Value] = Counter()
         self._live: set[int] = set()  # statements, by identity
@@ -21,11 +21,10 @@ class Liveness:
         for statement in walk(body):
             if isinstance(statement, Loop | If):
                 self._parents.update((id(inner), statement) for inner in statement.body)
-            elif isinstance(statement, Store) and statement.access.pointer.array.buffer is not None:
+            elif isinstance(statement, Return) or (isinstance(statement, Store) and target(statement).buffer):
                 self._work.append(statement)
             elif isinstance(statement, Store | Assign | Let):
                 self._writers[target(statement)].append(statement)
-        self._read(*results)
         while self._work:
             self._visit(self._work.pop())
 
@@ -64,7 +63,7 @@ class Liveness:
             case Store(access, value):
                 self._need(access.pointer.array)
                 self._read(access.pointer.offset, value)
-            case Assign(_, operand) | Let(_, operand) | Loop(_, operand) | If(operand):
+            case Assign(_, operand) | Let(_, operand) | Loop(_, operand) | If(operand) | Return(operand):
                 self._read(operand)
 
 

@@ -1,6 +1,6 @@
 """Writes the folder: a CMake, Arduino and PlatformIO library at once. It may hold several models.
 
-A manifest records a hash of each file written, so that a later export replaces only what sentei wrote and nobody changed.
+A manifest records a hash of each file, so that a later export replaces only what sentei wrote and nobody changed.
 """
 
 import hashlib
