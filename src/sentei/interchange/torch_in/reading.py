@@ -21,6 +21,7 @@ from sentei.interchange.torch_in import axes
 from sentei.interchange.torch_in.capture import Axis, Capture, capture, tracing
 from sentei.interchange.torch_in.lowering import Lowering, decomposed, functional
 from sentei.interchange.torch_in.operators import dtype_of
+from sentei.interchange.torch_in.rerolling import reroll
 from sentei.interchange.torch_in.signature import Signature, flatten_result
 from sentei.interchange.torch_in.sizes import MustBeFixed, Symbols
 
@@ -39,7 +40,7 @@ def read_torch(
     with tracing, repeatable():
         model = copy_model(model).cpu()
         model.eval()
-        return _Reader(model, Signature(model, example_inputs, constants), dynamic).read()
+        return reroll(_Reader(model, Signature(model, example_inputs, constants), dynamic).read())
 
 
 def _agree(ours: list[np.ndarray], theirs: list[np.ndarray], tolerance: float) -> bool:
