@@ -171,7 +171,7 @@ class _StepWriter(Writer):
     def gather(self, table: Pointer, places: Value) -> str:
         lanes, vector = places.lanes, _type(places.type)
         element = _element(table.array.dtype)
-        addresses = self.value(f"getelementptr {element}, ptr {self.address(table)}, {self.typed(places)}")
+        addresses = self.value(f"getelementptr {element}, ptr {self.pointer(table)}, {self.typed(places)}")
         name = f"@llvm.masked.gather.{_suffix(places.type)}.v{lanes}p0"
         everywhere = f"<{lanes} x i1> splat (i1 1)"
         return self.call(vector, name, f"<{lanes} x ptr> align 2 {addresses}", everywhere, f"{vector} poison")

@@ -1,6 +1,6 @@
 """What a processor offers the kernels. Kernels read these fields, and never ask which processor it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,13 @@ class Machine:
     recurrent_rows: int = 1  # steps times sequences whose input products are taken together
     printed: bool = False  # the code is printed as C, for people to read and for a compiler with flags of their choice
     load_runs: bool = False  # a load is quicker straight after another
+    pairs: bool = False  # one vector instruction multiplies int16 and adds neighbouring products
+    dsp: bool = False  # a scalar instruction does that, and others unpack bytes, saturate, and multiply 32 bits by 16
+    integer_tiles: tuple[tuple[int, int], ...] = ()  # where they differ from `tiles`
 
 
-AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96)
-AVX2 = Machine("avx2", 8, ((4, 3), (6, 2), (10, 1)), 8, 24, True, True, 32 << 10, 512 << 10, 96)
-SSE = Machine("sse", 4, ((3, 3), (5, 2), (8, 1)), 6, 24, False, False, 32 << 10, 256 << 10, 90)
+AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96, pairs=True)
+AVX2 = Machine("avx2", 8, ((4, 3), (6, 2), (10, 1)), 8, 24, True, True, 32 << 10, 512 << 10, 96, pairs=True)
+AVX2 = replace(AVX2, integer_tiles=((3, 3), (6, 2), (10, 1)))  # a product of pairs needs a register of its own
+SSE = Machine("sse", 4, ((3, 3), (5, 2), (8, 1)), 6, 24, False, False, 32 << 10, 256 << 10, 90, pairs=True)
 NEON = Machine("neon", 4, ((5, 4), (6, 3), (8, 2), (10, 1)), 12, 48, True, True, 64 << 10, 512 << 10, 90)

@@ -15,7 +15,7 @@ import numpy as np
 
 from sentei.codegen.index import Expr, Index, product, symbols
 from sentei.errors import SenteiError, UnsupportedError
-from sentei.graph import reference
+from sentei.graph import integer_reference, reference
 from sentei.kernels.cell import Cell
 
 if TYPE_CHECKING:
@@ -35,9 +35,8 @@ class Operator(NamedTuple):
 
 
 class Elementwise(NamedTuple):
-    roles: (
-        str  # a letter an operand. f: float; i: integer; n: either; a: any dtype; b: bool. All but b share one dtype.
-    )
+    # A letter an operand. f: float; i: integer; n: either; a: any dtype; w: int32; b: bool. All but b share one dtype.
+    roles: str
     compute: Callable[..., Any]
     gives_bool: bool = False
 
@@ -72,8 +71,16 @@ ELEMENTWISE = {
     "where": Elementwise("baa", np.where),
     "cast": Elementwise("a", lambda x, dtype: x.astype(dtype)),  # floats round towards zero
     "check": Elementwise("ab", reference.check),  # (x, ok, message=): x, and the call fails unless all are ok
+    # For int8 models:
+    "quantise": Elementwise("fw", integer_reference.quantise),  # (x, fraction bits), giving int16
+    "dequantise": Elementwise("i", integer_reference.dequantise),  # (x, bits=), giving float32
+    "mul_high": Elementwise("ww", integer_reference.mul_high),
+    "shift_right": Elementwise("w", lambda x, shift: x >> shift),
+    "rescale": Elementwise("w", integer_reference.rescale),  # (x, shift=, width=)
+    "lookup": Elementwise("w", integer_reference.lookup),  # (x, table=, low=, shift=)
 }
-_KINDS = {"f": "f", "i": "i", "n": "fi", "a": "fib", "b": "b"}
+_CONVERSIONS = {"quantise": INT16, "dequantise": FLOAT}
+_KINDS = {"f": "f", "i": "i", "w": "i", "n": "fi", "a": "fib", "b": "b"}
 
 
 def checked_dtype(dtype: Any) -> np.dtype:
@@ -116,8 +123,11 @@ def _elementwise(op: str, graph: Graph, *inputs: Value, dtype: str | None = None
     roles = ELEMENTWISE[op].roles
     shared = {x.dtype for x, role in zip(inputs, roles, strict=True) if role != "b"}
     fits = all(x.dtype.kind in _KINDS[role] for x, role in zip(inputs, roles, strict=True))
-    _expect(graph, fits and len(shared) <= 1, f"{op} does not take {', '.join(str(x.dtype) for x in inputs)}")
-    result = BOOL if ELEMENTWISE[op].gives_bool else checked_dtype(dtype or shared.pop())
+    fits &= all(x.dtype == INT32 for x, role in zip(inputs, roles, strict=True) if role == "w")
+    alike = len(shared) <= 1 or op in _CONVERSIONS
+    _expect(graph, fits and alike, f"{op} does not take {', '.join(str(x.dtype) for x in inputs)}")
+    _expect(graph, integer_reference.are_valid(**attrs), f"{op} has attributes that are out of range")
+    result = BOOL if ELEMENTWISE[op].gives_bool else checked_dtype(dtype or _CONVERSIONS.get(op) or shared.pop())
     return [(result, broadcast(graph, *(x.shape for x in inputs)))]
 
 
@@ -241,23 +251,26 @@ def _recurrent(graph: Graph, x: Value, *rest: Value, cell: Cell, reverse: bool) 
         (cell.bias, [(rows,)]),
         (cell.hidden_bias, [(hidden,)]),
         (cell.projection, [(width, hidden)]),
-        (cell.peephole, [(3, hidden), (3, hidden, hidden)]),
+        (cell.peephole, [(3, hidden), (3, hidden, hidden)][: 2 if cell.bits is None else 1]),
+        (cell.factors, [(2 * rows + (0 if cell.projection is None else width),)]),
     ]
     agree = all(array is None or array.shape in shapes for array, shapes in expected)
     _expect(graph, agree and hidden > 0, f"the weights of the {cell.kind} layer do not agree in shape")
-    _expect(graph, x.rank == 3 and x.dtype == FLOAT, f"a recurrent layer takes float32[T, N, I], not {x}")
+    h, c = (FLOAT, FLOAT) if cell.bits is None else (INT16, INT32)
+    _expect(graph, x.rank == 3 and x.dtype == h, f"a recurrent layer takes {h}[T, N, I], not {x}")
     steps, batch, features = x.shape
     graph.require_equal(features, cell.wx.shape[1], "wrong number of input features")
     states = [(batch, width), (batch, hidden)][: 2 if cell.kind == "lstm" else 1]
-    wanted = [("f", shape) for shape in states] + [("i", (batch,))]
+    wanted = [*zip((h, c), states, strict=False), (None, (batch,))]
     _expect(graph, len(states) <= len(rest) <= len(wanted), f"a {cell.kind} layer takes {len(states)} initial states")
-    for value, (kind, shape) in zip(rest, wanted, strict=False):
+    for value, (dtype, shape) in zip(rest, wanted, strict=False):
         problem = f"the initial state or lengths should be {list(shape)}, not {value}"
-        _expect(graph, value.rank == len(shape) and value.dtype.kind == kind, problem)
+        suits = value.dtype.kind == "i" if dtype is None else value.dtype == dtype
+        _expect(graph, value.rank == len(shape) and suits, problem)
         for have, want in zip(value.shape, shape, strict=True):
             graph.require_equal(have, want, problem)
     shapes = [(steps, batch, width), *states] + ([(steps, batch, hidden)] if cell.kind == "lstm" else [])
-    return [(FLOAT, shape) for shape in shapes]
+    return list(zip((h, h, c, c), shapes, strict=False))
 
 
 OPERATORS = {

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sentei.errors import SenteiError
+from sentei.graph import integer_reference
 from sentei.kernels.activations import Activation, activate
 from sentei.kernels.cell import Cell
 from sentei.kernels.identity import identity
@@ -30,8 +31,8 @@ def reduce(x: np.ndarray, kind: str, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-    dtype = np.float32 if x.dtype.kind == "f" else np.int32
-    y = x.astype(dtype, copy=False) @ weight.T.astype(dtype, copy=False)
+    # Integer sums are exact in float64, where NumPy multiplies far faster.
+    y = x @ weight.T if x.dtype.kind == "f" else (x.astype(np.float64) @ weight.T).astype(np.int64).astype(np.int32)
     return np.asarray(y if bias is None else y + bias)
 
 
@@ -96,10 +97,11 @@ def recurrent(x: np.ndarray, *rest: np.ndarray, cell: Cell, reverse: bool) -> tu
     count = 2 if cell.kind == "lstm" else 1
     states = list(rest[:count])
     lengths = rest[count] if len(rest) > count else np.full(x.shape[1], len(x))
-    sequences = [np.zeros((len(x), *state.shape), np.float32) for state in states]
+    sequences = [np.zeros((len(x), *state.shape), state.dtype) for state in states]
+    step = recurrent_step if cell.bits is None else integer_reference.recurrent_step
     for t in range(len(x))[:: -1 if reverse else 1]:
         live = (t < lengths)[:, None]
-        for i, state in enumerate(recurrent_step(cell, x[t], *states)):
+        for i, state in enumerate(step(cell, x[t], *states)):
             states[i] = np.where(live, state, states[i])
             sequences[i][t] = np.where(live, state, 0)
     return sequences[0], *states, *sequences[1:]

@@ -41,6 +41,10 @@ class Cell:
     peephole: np.ndarray | None = None  # lstm, for i, f (old c) and o (new c): [3, H], or [3, H, H] applied as W c
     coupled: bool = False  # lstm: the forget gate is 1 - gate(i)
     cell_clip: float | None = None  # lstm: bounds c'
+    narrow: bool = False  # the products may be taken in 16 bits
+    # In an int8 model the matrices are int8, the biases int32 and the peepholes int16: see kernels/fixed_cell.py.
+    factors: np.ndarray | None = None  # int16, for the rows of wx, then wh, then the projection
+    bits: tuple[int, ...] | None = None
 
     @property
     def gates(self) -> int:
@@ -55,6 +59,17 @@ class Cell:
     def width(self) -> int:
         """P, the width of h."""
         return int(self.wh.shape[1])
+
+    @property
+    def matrices(self) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
+        """The weight and bias of each product, by what it multiplies."""
+        hidden_bias = None if self.hidden_bias is None else np.pad(self.hidden_bias, (2 * self.hidden, 0))
+        found = {"x": (self.wx, self.bias), "h": (self.wh, hidden_bias)}
+        if self.projection is not None:
+            found["wide"] = (self.projection, None)
+        if self.peephole is not None and self.peephole.ndim == 3:
+            found["c"] = (np.concatenate(self.peephole), None)
+        return found
 
     @property
     def macs(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sentei.codegen.builder import FLOAT, Builder
 from sentei.codegen.ir import Operand, Value
-from sentei.kernels import exponential, special
+from sentei.kernels import exponential, integer, special
 
 
 def _extreme(bound: Callable[[Builder, Value, Operand], Value]) -> Callable[[Builder, Operand, Operand], Value]:
@@ -50,6 +50,10 @@ CHEAP: dict[str, Callable[..., Value]] = {
     "not": lambda b, x: x ^ True,
     "where": lambda b, condition, yes, no: b.select(condition, yes, no),
     "cast": lambda b, x, dtype: b.convert(x, np.dtype(dtype)),
+    "shift_right": lambda b, x, shift: x >> shift,
+    "rescale": integer.rescale,
+    "mul_high": integer.mul_high,
+    "dequantise": integer.dequantise,
 }
 LONG: dict[str, Callable[..., Value]] = {
     "exp": exponential.exp,
@@ -63,6 +67,8 @@ LONG: dict[str, Callable[..., Value]] = {
     "erf": special.erf,
     "sin": special.sin,
     "cos": special.cos,
+    "lookup": integer.lookup,
+    "quantise": integer.quantise,
 }
 FUNCTIONS = CHEAP | LONG
 COMBINE = {"sum": "add", "max": "max", "min": "min"}  # the operator behind each kind of reduction

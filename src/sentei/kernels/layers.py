@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sentei.codegen.builder import Builder
-from sentei.codegen.index import Index, ceil_div, minimum, round_up
-from sentei.codegen.ir import Value
+from sentei.codegen.index import Index, round_up
+from sentei.codegen.ir import Pointer, Value
 from sentei.kernels import elementwise
+from sentei.kernels.formats import Format, format_for
 from sentei.kernels.formula import RESULT, Formula, Sink
 from sentei.kernels.loops import Axis, moved, nest, plan_axes, spans
 from sentei.kernels.product import Panels, Rows, Write, choose_tile, multiply, pack
@@ -54,10 +55,11 @@ def contract(
     loops = plan_axes(shape, [a for a in sink.view.order if a != axis], [strides, *sink.strides, *before])
     *outside, outer, inner = [Axis(axis, 1)] * (2 - len(loops)) + loops
 
-    tile = choose_tile(b.machine, inner.size, columns, len(window))
-    panels = pack(b, "weight", matrix, None if bias is None else bias.reshape(groups, columns), tile)
-    padded = round_up(columns, b.machine.lanes)
     runs = merge_runs([(x.shape[a], x.strides[a]) for a in depth])
+    tile = choose_tile(format_for(b.machine, weight.dtype), inner.size, columns, len(window))
+    bias = None if bias is None else bias.reshape(groups, columns)
+    panels = pack(b, "weight", matrix, bias, tile, runs[-1][0] if len(runs) > 1 else None)  # type: ignore[arg-type]
+    padded, packed = round_up(columns, b.machine.lanes), panels.pointer.array.buffer.size // groups  # type: ignore[union-attr]
     compact = sink.formula.is_long or (pooling is not None and pooling.before.is_long)
     for at in nest(b, outside, [0] * rank, "n"):
         with b.loop(groups, "group") as group:
@@ -65,7 +67,7 @@ def contract(
             rows = Rows(pointer, runs, (inner.size, strides[inner.axis]), (outer.size, strides[outer.axis]), window)
             part = replace(
                 panels,
-                pointer=panels.pointer + group * padded * panels.depth,
+                pointer=panels.pointer + group * packed,
                 bias=panels.bias and panels.bias + group * padded,
             )
             write = _writer(b, sink, moved(at, axis, group * columns), (outer.axis, inner.axis, axis), pooling)
@@ -94,23 +96,36 @@ def matmul(b: Builder, left: View, right: View, sink: Sink) -> None:
     """[..., M, K] times [..., K, N], both known only at run time. Each right-hand matrix is packed, then used."""
     shape, rank = sink.view.shape, len(sink.view.shape)
     (count, columns), depth = shape[-2:], left.shape[-1]
-    height, width = choose_tile(b.machine, count, columns)
+    numbers = Format(b.machine)
+    height, width = choose_tile(numbers, count, columns)
     step = width * b.machine.lanes
     packed = b.scratch("packed", depth * round_up(columns, step))
     for at in nest(b, [Axis(a, shape[a]) for a in range(rank - 2)], [0] * rank, "n"):
-        if isinstance(columns, int):
-            pieces = [(0, columns // step, step), (columns // step, 1, columns % step)]
-        else:
-            pieces = [(0, ceil_div(columns, step), step)]  # type: ignore[list-item]
-        for first, repeats, length in pieces:
-            pitch = round_up(length, b.machine.lanes)
-            with b.loop(repeats if length else 0, "panel") as j, b.loop(depth, "k") as k:
-                for ((start, span),) in spans(b, Axis(rank - 1, length)):
-                    column = (first + j) * step + start
-                    if not isinstance(columns, int):
-                        span = span._replace(count=minimum(columns - column, span.lanes))
-                    vector = b.splat(right.load(b, [*at[:-2], k, column], span), b.machine.lanes)
-                    b.store(packed + ((first + j) * step * depth + k * pitch + start), vector)
+        _pack_matrix(b, right, at, depth, columns, packed, step)
         rows = Rows(left.pointer(b, at), [(depth, left.strides[-1])], (count, left.strides[-2]))
         write = _writer(b, sink, at, (rank - 1, rank - 2, rank - 1))
-        multiply(b, rows, Panels(packed, None, depth, columns, height, width), write, compact=sink.formula.is_long)
+        panels = Panels(packed, None, depth, columns, height, width, numbers)
+        multiply(b, rows, panels, write, compact=sink.formula.is_long)
+
+
+def _pack_matrix(
+    b: Builder, right: View, at: Coordinates, depth: Index, columns: Index, packed: Pointer, step: int
+) -> None:
+    """Lay one matrix out as `Panels` of `step` columns. A last panel of unknown width is filled up with zeros."""
+    lanes, whole, rest = b.machine.lanes, columns // step, columns % step
+
+    def copy(panel: Index, count: Index, pitch: Index) -> None:
+        with b.loop(depth, "k") as k:
+            row = packed + (panel * step * depth + k * pitch)
+            for start in () if isinstance(count, int) else range(0, step, lanes):
+                b.store(row + start, b.constant(0, lanes=lanes))
+            # Lanes of unknown number load slowly unless they are neighbours in memory.
+            singly = not isinstance(count, int) and right.strides[-1] != 1
+            for ((start, span),) in spans(b, Axis(len(at) - 1, count), lanes=1 if singly else lanes):
+                value = right.load(b, [*at[:-2], k, panel * step + start], span)
+                b.store(row + start, value if singly else b.splat(value, lanes))
+
+    with b.loop(whole, "panel") as j:
+        copy(j, step, step)
+    with b.when(rest):
+        copy(whole, rest, round_up(rest, lanes) if isinstance(rest, int) else step)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sentei.codegen.builder import FLOAT, Builder
+from sentei.codegen.builder import Builder
 from sentei.codegen.index import Index, ceil_div, maximum, minimum, product, static, typical
-from sentei.codegen.ir import Pointer, Value, Variable
-from sentei.codegen.machine import Machine
+from sentei.codegen.ir import Pointer, Value
 from sentei.kernels import elementwise
+from sentei.kernels.formats import Format, Step, format_for
 from sentei.kernels.loops import Axis, blocks, spans, tiles
 
 Run = tuple[Index, Index]  # a size and a stride
@@ -35,14 +35,15 @@ class Rows:
 
 @dataclass(frozen=True)
 class Panels:
-    """The right side: panels of [depth, `width` vectors], one after another. The last may be narrower."""
+    """The right side: panels of [steps, `width` vectors], one after another. The last may be narrower."""
 
     pointer: Pointer
     bias: Pointer | None  # padded to whole vectors
-    depth: Index
+    steps: Index
     columns: Index  # if not known in advance, the last panel is padded to full width
     height: int  # rows of the tile that goes with this width
     width: int
+    numbers: Format
 
 
 class _Vector(NamedTuple):
@@ -50,17 +51,17 @@ class _Vector(NamedTuple):
 
     column: Index
     count: Index  # of columns that exist
-    weights: Pointer  # at depth 0
-    stride: int  # from one depth to the next
+    weights: Pointer  # at step 0
+    stride: int  # from one step to the next
 
 
 # (outer row, inner row, first column, number of columns, a vector of sums for each offset of the window)
 Write = Callable[[Index, Index, Index, Index, list[Value]], None]
 
 
-def choose_tile(machine: Machine, rows: Index, columns: Index, window: int = 1) -> tuple[int, int]:
+def choose_tile(numbers: Format, rows: Index, columns: Index, window: int = 1) -> tuple[int, int]:
     """The (height, width) with the fewest cycles, when a cycle can issue equally many loads and multiply-adds."""
-    vectors = typical(ceil_div(columns, machine.lanes))
+    vectors = typical(ceil_div(columns, numbers.machine.lanes))
 
     def cycles(tile: tuple[int, int]) -> float:
         """For one row and one step of depth."""
@@ -73,19 +74,28 @@ def choose_tile(machine: Machine, rows: Index, columns: Index, window: int = 1) 
         widths = [width] * (vectors // width) + [vectors % width]
         return sum(max(w * height, 1.1 * (w + height)) + 0.1 * (w + height) for w in widths if w) / useful
 
-    height, width = min((tile for tile in machine.tiles if tile[0] >= window), key=cycles)
+    height, width = min((tile for tile in numbers.tiles if tile[0] >= window), key=cycles)
     return height // window, width
 
 
-def pack(b: Builder, name: str, weight: np.ndarray, bias: np.ndarray | None, tile: tuple[int, int]) -> Panels:
-    """Lay out weight [..., columns, depth] and bias [..., columns]. Leading axes follow one another whole."""
-    lanes, (height, width), (columns, depth) = b.machine.lanes, tile, weight.shape[-2:]
-    padding = [(0, 0)] * (weight.ndim - 2) + [(0, -columns % lanes)]
-    padded = np.pad(weight, [*padding, (0, 0)]).swapaxes(-1, -2)
-    panels = np.split(padded, range(width * lanes, columns, width * lanes), -1)
-    data = np.concatenate([panel.reshape(*weight.shape[:-2], -1) for panel in panels], -1)
+def pack(
+    b: Builder, name: str, weight: np.ndarray, bias: np.ndarray | None, tile: tuple[int, int], run: int | None = None
+) -> Panels:
+    """Lay out weight [..., columns, depth] and bias [..., columns]. Leading axes follow one another whole.
+
+    The rows will be read in runs of `run` elements, or whole. No step spans two runs.
+    """
+    numbers, lanes, (height, width) = format_for(b.machine, weight.dtype), b.machine.lanes, tile
+    *outer, columns, depth = weight.shape
+    run = run or depth or 1
+    padding = [(0, 0)] * len(outer) + [(0, -columns % lanes)]
+    runs = np.pad(weight.reshape(*outer, columns, depth // run, run), [*padding, (0, 0), (0, -run % numbers.elements)])
+    steps = runs.shape[-2] * runs.shape[-1] // numbers.elements
+    padded = runs.reshape(*runs.shape[:-2], steps, numbers.elements)
+    panels = np.split(padded, range(width * lanes, columns, width * lanes), -3)
+    data = np.concatenate([numbers.lay_out(panel).reshape(*outer, -1) for panel in panels], -1)
     bias_pointer = None if bias is None else b.table(name.replace("weight", "bias"), np.pad(bias, padding))
-    return Panels(b.table(name, data), bias_pointer, depth, columns, height, width)
+    return Panels(b.table(name, data), bias_pointer, steps, columns, height, width, numbers)
 
 
 def multiply(b: Builder, rows: Rows, panels: Panels, write: Write, *, compact: bool = False, flip: Index = 0) -> None:
@@ -131,7 +141,7 @@ class _Tile:
         singles = b.let("singles", rest * (1 - minimum(maximum(rest - height // 3, 0), 1)))
         tall = b.let("tall", count - singles)
         # Weights that the cache cannot hold are fetched once, for the singles too.
-        fetch_once = typical(self.panels.depth * self.panels.columns) * 4 > b.machine.cache > 0
+        fetch_once = typical(self.panels.steps * self.panels.columns) * 4 > b.machine.cache > 0
         with b.when(tall):
             for vectors in self.columns(height):
                 with b.loop(lines, "line") as line:
@@ -149,13 +159,14 @@ class _Tile:
     def columns(self, height: int) -> Iterator[list[_Vector]]:
         """The columns of each tile. A tile of few rows takes several panels, to have as many sums in flight."""
         b, panels, lanes = self.b, self.panels, self.b.machine.lanes
-        step = panels.width * lanes
+        step, numbers = panels.width * lanes, panels.numbers
 
         def panel(number: Index, count: Index = step) -> list[_Vector]:
             width = -(-count // lanes) if isinstance(count, int) else panels.width
-            first = panels.pointer + number * step * panels.depth
+            first = panels.pointer + number * numbers.pitch(panels.width) * panels.steps
+            apart, stride = lanes * numbers.elements, numbers.pitch(width)
             return [
-                _Vector(number * step + v * lanes, minimum(count - v * lanes, lanes), first + v * lanes, width * lanes)
+                _Vector(number * step + v * lanes, minimum(count - v * lanes, lanes), first + v * apart, stride)
                 for v in range(width)
             ]
 
@@ -178,40 +189,29 @@ class _Tile:
         b, rows, panels, lanes = self.b, self.rows, self.panels, self.b.machine.lanes
         origin = rows.pointer + line * rows.outer[1]
         starts = [origin + (row(i) * rows.inner[1] + offset) for i in range(height) for offset in rows.window]
-        zero = b.constant(0, FLOAT, lanes)
+        zero = b.constant(0, panels.numbers.sums, lanes)
         initial = [zero if panels.bias is None else b.load(panels.bias + v.column, lanes) for v in vectors]
         # Too few sums would leave each multiply-add waiting for the one before, so the depth is dealt out among copies.
         size = len(starts) * len(vectors)
-        copies = max(1, min(-(-b.machine.chains * 3 // 4 // size), typical(panels.depth) // 8))
+        copies = max(1, min(-(-b.machine.chains * 3 // 4 // size), typical(panels.steps) // 8))
         sums = [
             [[b.variable("sum", zero if copy else start) for start in initial] for _ in starts]
             for copy in range(copies)
         ]
         turn = itertools.cycle(sums)
-        for offset, k in _depths(b, rows.depth, max(1, b.machine.unroll // size), copies):
-            self.accumulate(
-                next(turn), [start + offset for start in starts], [v.weights + k * v.stride for v in vectors]
+        stride = rows.depth[-1][1] if rows.depth else 0
+        for offset, k, count in _steps(
+            b, rows.depth, panels.numbers.elements, max(1, b.machine.unroll // size), copies
+        ):
+            step = Step(
+                [start + offset for start in starts], stride, count, [v.weights + k * v.stride for v in vectors]
             )
+            panels.numbers.accumulate(b, next(turn), step)
         totals = [
             [elementwise.combine(b, "add", [b.get(copy[i][v]) for copy in sums]) for v in range(len(vectors))]
             for i in range(len(starts))
         ]
         self.finish(line, row, vectors, totals)
-
-    def accumulate(self, sums: list[list[Variable]], rows: list[Pointer], columns: list[Pointer]) -> None:
-        """One step of depth. The shorter side waits in registers while the longer streams past."""
-        b, lanes = self.b, self.b.machine.lanes
-        pairs = list(itertools.product(range(len(rows)), range(len(columns))))
-        if len(rows) < len(columns):
-            pairs.sort(key=lambda pair: pair[1])
-        activations: dict[int, Value] = {}
-        weights: dict[int, Value] = {}
-        for i, v in pairs:
-            if v not in weights:
-                weights[v] = b.load(columns[v], lanes)
-            if i not in activations:
-                activations[i] = b.splat(b.load(rows[i]), lanes)
-            b.set(sums[i][v], b.fma(activations[i], weights[v], b.get(sums[i][v])))
 
     def finish(
         self, line: Index, row: Callable[[Index], Index], vectors: list[_Vector], totals: list[list[Value]]
@@ -240,13 +240,19 @@ def _clamped(first: Index, last: Index, i: Index) -> Index:
     return first if i == 0 else minimum(first + i, last)
 
 
-def _depths(b: Builder, runs: Sequence[Run], most: int, multiple: int) -> Iterator[tuple[Index, Index]]:
-    """(offset in a row, depth) for every step, about `most` to a loop's body, in a `multiple` if possible."""
+def _steps(
+    b: Builder, runs: Sequence[Run], elements: int, most: int, multiple: int
+) -> Iterator[tuple[Index, Index, int]]:
+    """(offset in a row, number, elements) of every step: about `most` to a loop's body, in a `multiple` if it can."""
     if not runs:
-        yield 0, 0
+        yield 0, 0, 1
         return
     (size, stride), inner = runs[0], runs[1:]
-    steps = product(length for length, _ in inner)
+    steps, left_over = 1, 0
+    if inner:
+        steps = product(length for length, _ in inner[:-1]) * ceil_div(inner[-1][0], elements)
+    else:
+        size, stride, left_over = size // elements, stride * elements, size % elements
     # A short product is written out whole, even a little past `most`: a loop of three rounds is mostly overhead.
     if isinstance(size * steps, int) and static(size * steps) <= max(most, min(3 * most, 9)):
         pieces = [(1, static(size))]
@@ -263,6 +269,10 @@ def _depths(b: Builder, runs: Sequence[Run], most: int, multiple: int) -> Iterat
         if length:
             with b.loop(repeats, "k") as k:
                 for i in (start + k * length + u for u in range(length)):
-                    for offset, depth in _depths(b, inner, most, multiple):
-                        yield i * stride + offset, i * steps + depth
+                    for offset, number, count in (
+                        _steps(b, inner, elements, most, multiple) if inner else [(0, 0, elements)]
+                    ):
+                        yield i * stride + offset, i * steps + number, count
         start = start + repeats * length
+    if left_over != 0:
+        yield size * stride, size, static(left_over)
