@@ -107,6 +107,8 @@ CASES = {
         [(N, 3, 6, 7)],
         lambda x: relu(conv(conv(conv(x, 3, 3, 3, groups=3), 19, 1, 1), 19, 3, 3, groups=19, pad=1)),
     ),
+    "winograd": ([(N, 17, 7, 9)], lambda x: relu(conv(conv(x, 27, 3, 3, pad=1), 25, 3, 3))),
+    "winograd_pool": ([(N, 25, 9, 12)], lambda x: ops.pool(relu(conv(x, 17, 3, 3)), "sum", (2, 2), stride=(2, 2))),
     "conv_pool": ([(N, 2, 11, 8)], pooled),
     "conv_mean_pool": ([(N, 2, T)], lambda x: ops.pool(f("tanh", conv(x, 9, 3, pad=2)), "sum", (3,), stride=(3,))),
     "pool": ([(N, 10, 6, T)], lambda x: ops.pool(x, "max", (3, 3), stride=(2, 1), padding=[(1, 1)] * 2)),

@@ -10,7 +10,7 @@ from sentei.graph.fusion import Group, is_depthwise
 from sentei.graph.ir import Node, Value
 from sentei.graph.operators import Shape
 from sentei.graph.placement import Placement, constant_view
-from sentei.kernels import layers, mapping, reduction
+from sentei.kernels import layers, mapping, reduction, winograd
 from sentei.kernels.formula import RESULT, Formula, Sink, read
 from sentei.kernels.views import View
 
@@ -66,11 +66,14 @@ class GroupWriter:
         x = source.windows(shape[2:], weight.shape[2:], node.attrs["stride"], node.attrs["dilation"])
         if is_depthwise(node):
             return self.depthwise(node, x, source.order)
+        sink = self.sink([0, *range(2, rank), 1])
+        plain = {node.attrs["groups"], *node.attrs["stride"], *node.attrs["dilation"]} == {1}
+        if plain and (scheme := winograd.choose_scheme(self.b.machine, weight, shape[2:], pooling)):
+            return winograd.convolve(self.b, source, weight, bias, sink, scheme, pooling)
         # The channel axis steps from group to group, and the channels of one group join the depth.
         channel = x.strides[1]
         strides = (x.strides[0], channel * weight.shape[1], *x.strides[2:rank], channel, *x.strides[rank:])
         x = replace(x, shape=(*shape, *weight.shape[1:]), strides=strides)
-        sink = self.sink([0, *range(2, rank), 1])
         layers.contract(self.b, x, weight, bias, sink, 1, node.attrs["groups"], pooling)
 
     def depthwise(self, node: Node, x: View, order: list[int]) -> None:

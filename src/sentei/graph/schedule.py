@@ -1,10 +1,11 @@
 """Turns a graph into a program: a kernel for each fused group, and views instead of copies wherever strides allow."""
 
+import hashlib
 from dataclasses import replace
 
 from sentei.codegen.builder import Builder
 from sentei.codegen.index import symbols
-from sentei.codegen.ir import Function, Program
+from sentei.codegen.ir import Buffer, Function, Program
 from sentei.codegen.machine import Machine
 from sentei.graph.fusion import Group, fuse
 from sentei.graph.groups import GroupWriter
@@ -26,9 +27,18 @@ def schedule(graph: Graph, machine: Machine) -> Program:
     for value, target in zip(graph.outputs.values(), scheduler.places.outputs, strict=True):
         scheduler.copy(value.node, [(scheduler.places[value], target)])
     steps = [step for step in scheduler.steps if any(array.written for array in step.parameters)]
+    _share_constants(steps)
     inputs, outputs = ([view.buffer for view in views] for views in (scheduler.places.inputs, scheduler.places.outputs))
     memory = plan_memory(steps, 64 if machine.lanes > 1 else 4)
     return Program(scheduler.sizes, inputs, outputs, steps, scheduler.faults, *memory)
+
+
+def _share_constants(steps: list[Function]) -> None:
+    """Store equal constants once, such as the weights of a layer that is called several times."""
+    seen: dict[tuple[object, ...], Buffer] = {}
+    for array in (array for step in steps for array in step.parameters):
+        if array.buffer is not None and (data := array.buffer.data) is not None:
+            array.buffer = seen.setdefault((data.dtype, data.shape, hashlib.sha256(data).digest()), array.buffer)
 
 
 class _Scheduler:
