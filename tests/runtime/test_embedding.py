@@ -76,6 +76,19 @@ def test_inputs_by_name():
     assert net(x, z=z).tolist() == net(z=z, x=x).tolist() == [[4, 3]]
 
 
+def test_nested_inputs_go_as_the_model_takes_them():
+    class Nested(torch.nn.Module):
+        def forward(self, x, last_state, extra):
+            return x + 2 * last_state[0] + 3 * last_state[1] + 4 * extra["a"] + 5 * extra["b"]
+
+    x, h, c, a, b = torch.randn(5, 2, 3, generator=torch.Generator().manual_seed(0))
+    net = sentei.compile(Nested(), (x, (h, c), {"a": a, "b": b}))
+    expected = Nested()(x, (h, c), {"a": a, "b": b}).numpy()
+    assert_close([net(x, (h, c), {"b": b, "a": a})], [expected])
+    assert_close([net(x, extra={"b": b, "a": a}, last_state=[h, c])], [expected])
+    assert_close([net(x, h, c, a, b)], [expected])
+
+
 @pytest.mark.parametrize(
     ("args", "named", "message"),
     [

@@ -32,9 +32,35 @@ def as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     return array.astype(dtype, order="C")  # even an explicit "<" shows in the buffer's format
 
 
+def _leaves(name: str, given: Any, names: Sequence[str]) -> dict[str, Any]:
+    """An argument such as `state=(h, c)` holds the inputs `state_0` and `state_1`."""
+    if name in names or not _holds_arrays(given):
+        return {name: given}
+    items = given.items() if isinstance(given, Mapping) else enumerate(given)
+    return {k: v for key, item in items if item is not None for k, v in _leaves(f"{name}_{key}", item, names).items()}
+
+
+def _unnest(names: Sequence[str], args: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Open the tuples, lists and dicts that stand for several inputs."""
+    flat: list[Any] = []
+    for given in args:
+        ahead = names[len(flat) :]
+        parts = ahead[0].split("_") if ahead and _holds_arrays(given) else []
+        options = (_leaves("_".join(parts[:cut]), given, names) for cut in range(1, len(parts)))
+        leaves = next((each for each in options if set(each) == set(ahead[: len(each)])), None)
+        flat += [leaves[name] for name in ahead[: len(leaves)]] if leaves else [given]
+    return flat, {k: v for name, given in named.items() for k, v in _leaves(name, given, names).items()}
+
+
+def _holds_arrays(given: Any) -> bool:
+    items = given.values() if isinstance(given, Mapping) else given if isinstance(given, tuple | list) else ()
+    return any(hasattr(item, "shape") or _holds_arrays(item) for item in items)
+
+
 def arrays_for(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
     """Inputs given by position or by name, checked and in the graph's order."""
     names = list(graph.inputs)
+    args, named = _unnest(names, args, named)
     given = dict(zip(names, args, strict=False))
     if len(args) > len(names) or set(named) != set(names) - set(given):
         got = ", ".join([f"{len(args)} by position", *map(repr, named)])
