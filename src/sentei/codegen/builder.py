@@ -71,6 +71,9 @@ class Builder:
         return Pointer(self.function.arrays[-1])
 
     def load(self, pointer: Pointer, lanes: int = 1, count: Index | None = None, stride: Index = 1) -> Value:
+        data = pointer.array.buffer and pointer.array.buffer.data
+        if self.machine.printed and data is not None and data.size == 1:
+            return self.constant(data.item(), data.dtype)
         access = Access(pointer, stride, lanes if count is None else count)
         return self.emit("load", Type(pointer.array.dtype, lanes), detail=access)
 
@@ -177,7 +180,7 @@ class Builder:
         self._block.append(Return(result))
 
     def fence(self, values: list[Value]) -> None:
-        """Keep a run of loads together, on a machine where neighbouring loads overlap."""
+        """Keep the instructions that make these values together, where neighbouring loads overlap."""
         if self.machine.load_runs:
             self._block.append(Fence(values))
 

@@ -5,15 +5,18 @@ have changed by then. Values are named only where that helps: when they are read
 """
 
 import re
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sentei.codegen import c_expressions as expressions
+from sentei.codegen.builder import FLOAT
 from sentei.codegen.c_expressions import Binding, Expression, type_name
-from sentei.codegen.c_helpers import HELPERS
-from sentei.codegen.index import Index
+from sentei.codegen.c_helpers import HELPERS, float_fences
+from sentei.codegen.c_text import INDENT, Names, comment, wrapped
+from sentei.codegen.index import Index, split_constant
 from sentei.codegen.ir import (
     Array,
     Assign,
@@ -33,46 +36,7 @@ from sentei.codegen.ir import (
 )
 from sentei.codegen.liveness import Liveness, target, walk
 
-WIDTH = 120
-INDENT = "    "
 _LONGEST_INLINE = 64  # characters
-
-
-def comment(text: str, indent: str = "") -> str:
-    """Any text as a comment that it cannot leave: no terminator, line splice, trigraph or control character remains."""
-    paragraphs = [re.sub(r"[^ -~]|\\", "_", line) for line in text.split("\n")]
-    safe = [re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", line) for line in paragraphs]
-    lines = [part for line in safe for part in textwrap.wrap(line, WIDTH - len(indent) - 6) or [""]]
-    return f"{indent}/* " + f"\n{indent} * ".join(lines).replace(" * \n", " *\n") + " */"
-
-
-def wrapped(head: str, items: Sequence[str], tail: str, indent: str = "") -> str:
-    """A list of parameters or arguments, broken between items where it is too long for a line."""
-    lines, hang = [indent + head], indent + 2 * INDENT
-    for i, item in enumerate(items):
-        item += "," if i < len(items) - 1 else tail
-        if i and len(lines[-1]) + 1 + len(item) > WIDTH:
-            lines.append(hang + item)
-        else:
-            lines[-1] += " " * bool(i) + item
-    return "\n".join(lines) if items else indent + head + tail
-
-
-class Names:
-    """Hands out identifiers, each once."""
-
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = set(taken)
-        self._next: dict[str, int] = {}
-
-    def fresh(self, hint: str, *, numbered: bool = False) -> str:
-        stem = hint + "_" * hint[-1].isdigit()
-        name = "" if numbered else hint
-        while not name or name in self.taken:
-            number = self._next.get(stem, 0 if numbered else 2)
-            self._next[stem], name = number + 1, f"{stem}{number}"
-        self.taken.add(name)
-        return name
 
 
 class Printed(NamedTuple):
@@ -91,6 +55,7 @@ class Library:
     def __init__(self, prefix: str = "") -> None:
         self.prefix = prefix
         self.definitions: dict[str, str] = {}
+        self._fences: set[int] = set()
 
     def use(self, name: str) -> str:
         if name not in self.definitions:
@@ -100,6 +65,12 @@ class Library:
             own = "|".join([name, *needs, "FLOAT_NAN"])
             self.definitions[name] = re.sub(rf"\b({own})\b", lambda found: self._spelled(found[0]), text)
         return self._spelled(name)
+
+    def ready(self, count: int) -> str:
+        """The macro that fences so many floats."""
+        self._fences.add(count)
+        self.definitions["READY"] = float_fences(sorted(self._fences))
+        return f"READY_{count}"
 
     def routine(self, routine: Routine) -> str:
         name = self._spelled(routine.name)
@@ -140,13 +111,34 @@ class _Known:
     reads: frozenset[Array | Variable] = frozenset()
 
 
+@dataclass
+class _Base:
+    """A pointer to the first of several elements that lie at fixed distances from one another."""
+
+    first: int
+    name: str = ""  # once it has been declared
+
+
+def _shared_bases(body: list[Statement]) -> dict[Pointer, _Base]:
+    """By the varying part of their address."""
+    constants = defaultdict(list)
+    for each in body:
+        if isinstance(each, Store) or (isinstance(each, Value) and each.op == "load"):
+            pointer = (each.access if isinstance(each, Store) else each.detail).pointer
+            varying, constant = split_constant(pointer.offset)
+            constants[Pointer(pointer.array, varying)].append(constant)
+    return {key: _Base(min(found)) for key, found in constants.items() if key.offset != 0 and len(set(found)) >= 4}
+
+
 class _Writer:
     def __init__(self, library: Library, body: list[Statement], taken: list[str]) -> None:
         self.library = library
         self.liveness = Liveness(body)
-        given = [each.counter for each in walk(body) if isinstance(each, Loop)]
-        given += [each.name for each in walk(body) if isinstance(each, Let)]
-        self.names = Names([*taken, *given])
+        self.names = Names(taken)
+        self.symbols: dict[str, str] = {}
+        self.bases: dict[Pointer, _Base] = {}
+        self.family: list[str] = []
+        self.last_family = ("", "", 0)
         self.lines: list[str] = []
         self.indent = INDENT
         self.known: dict[Value, _Known] = {}
@@ -157,8 +149,24 @@ class _Writer:
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
 
+    def declaration(self, type: str, text: str, family: str) -> None:
+        """Neighbours of one family, such as the sums of a tile, share a declaration."""
+        if family and self.last_family == (type, family, len(self.lines)):
+            self.lines.pop()
+        else:
+            self.family = []
+        self.family.append(text)
+        self.lines.append(wrapped(f"{type} ", self.family, ";", self.indent))
+        self.last_family = (type, family, len(self.lines))
+
     def block(self, body: list[Statement]) -> None:
-        for statement in filter(self.liveness.is_live, body):
+        body = list(filter(self.liveness.is_live, body))
+        outer, self.bases = self.bases, _shared_bases(body)
+        self.statements(body)
+        self.bases = outer
+
+    def statements(self, body: list[Statement]) -> None:
+        for statement in body:
             match statement:
                 case Value():
                     self.define(statement)
@@ -168,29 +176,55 @@ class _Writer:
                 case Assign(variable, value) if variable in self.variables:
                     self.assign(self.variables[variable], value, variable)
                 case Assign(variable, value):
-                    self.variables[variable] = self.names.fresh(variable.name.rstrip("0123456789"), numbered=True)
-                    self.line(f"{type_name(value.dtype)} {self.variables[variable]} = {self.operand(value).text};")
+                    family = variable.name.rstrip("0123456789")
+                    name = self.variables[variable] = self.names.fresh(family, numbered=True)
+                    self.declaration(type_name(value.dtype), f"{name} = {self.operand(value).text}", family)
                 case Let(name, Value() as value):
-                    self.line(f"const int {name} = (int){self.operand(value).within(Binding.UNARY)};")
+                    text = self.operand(value).within(Binding.UNARY)
+                    self.line(f"const int {self.name_symbol(name)} = (int){text};")
                 case Let(name, index):
-                    self.line(f"const int {name} = {self.operand(index).text};")
+                    self.line(f"const int {self.name_symbol(name)} = {self.operand(index).text};")
                 case Loop(counter, count, inner):
-                    self.nested(f"for (int {counter} = 0; {counter} < {self.operand(count).text}; {counter}++)", inner)
+                    with self.scope(inner):
+                        i = self.name_symbol(counter)
+                        self.nested(f"for (int {i} = 0; {i} < {self.operand(count).text}; {i}++)", inner)
                 case If(condition, inner):
                     text = self.operand(condition).text
-                    self.nested(f"if ({text})" if isinstance(condition, Value) else f"if ({text} > 0)", inner)
+                    with self.scope(inner):
+                        self.nested(f"if ({text})" if isinstance(condition, Value) else f"if ({text} > 0)", inner)
                 case Return(value):
                     self.line(f"return {self.operand(value).text};")
-                case Fence():
-                    self.line(f"{self.library.use('END_OF_LOADS')}();")
+                case Fence(values):
+                    self.fence([value for value in values if value in self.waiting])
                 case Comment(text):
                     self.lines.append(comment(text, self.indent))
 
-    def nested(self, head: str, body: list[Statement]) -> None:
+    def name_symbol(self, symbol: str) -> str:
+        self.symbols[symbol] = self.names.fresh(symbol.rstrip("0123456789"))
+        return self.symbols[symbol]
+
+    @contextmanager
+    def scope(self, body: list[Statement]) -> Iterator[None]:
+        """Nothing is moved into the body, and the names given inside it are free again afterwards."""
         changed = {target(each) for each in walk(body) if isinstance(each, Store | Assign)}
         for value in list(self.waiting):
             if value.op != "get" or self.known[value].reads & changed:
                 self.declare(value)
+        outer, self.names = self.names, Names(self.names.taken)
+        yield
+        self.names = outer
+
+    def fence(self, values: list[Value]) -> None:
+        if values and all(value.dtype == FLOAT for value in values):
+            self.lines.append(wrapped("const float ", [self.name(value) for value in values], ";", self.indent))
+            names = [self.known[value].expression.text for value in values]
+            self.line(f"{self.library.ready(len(values))}({', '.join(names)});")
+        elif values:
+            for value in values:
+                self.declare(value)
+            self.line(f"{self.library.use('END_OF_LOADS')}();")
+
+    def nested(self, head: str, body: list[Statement]) -> None:
         self.line(head + " {")
         self.indent += INDENT
         self.block(body)
@@ -209,10 +243,20 @@ class _Writer:
         self.line(f"{place} = {expression.text};")
 
     def element(self, pointer: Pointer) -> str:
-        return f"{pointer.array.name}[{expressions.index(pointer.offset).text}]"
+        array, (varying, constant) = pointer.array, split_constant(pointer.offset)
+        base = self.bases.get(Pointer(array, varying))
+        if base is None:
+            return f"{array.name}[{self.operand(pointer.offset).text}]"
+        if not base.name:
+            base.name, type = (
+                self.names.fresh(f"{array.name}_at"),
+                "const " * (not array.written) + type_name(array.dtype),
+            )
+            self.line(f"{type} *{base.name} = &{array.name}[{self.operand(varying + base.first).text}];")
+        return f"{base.name}[{constant - base.first}]"
 
     def operand(self, operand: Value | Index) -> Expression:
-        return self.read(operand).expression if isinstance(operand, Value) else expressions.index(operand)
+        return self.read(operand).expression if isinstance(operand, Value) else expressions.index(operand, self.symbols)
 
     def read(self, value: Value) -> _Known:
         if value.op == "constant":
@@ -238,7 +282,7 @@ class _Writer:
         elif value.op == "get":
             expression, reads = Expression(self.variables[value.detail]), frozenset([value.detail])
         elif value.op == "index":
-            expression = expressions.index(value.detail)
+            expression = self.operand(value.detail)
             if value.dtype.itemsize != 4 or value.dtype.kind != "i":
                 expression = expressions.cast(expression, value.dtype)
         elif value.op == "call":
@@ -247,19 +291,26 @@ class _Writer:
             expression = expressions.instruction(value, operands, self.library.use)
         self.known[value] = _Known(expression, reads)
         self.waiting[value] = self.liveness.uses[value]
-        if value.name or value in self.fenced or (self.waiting[value] > 1 and not expression.text.isidentifier()):
+        if value not in self.fenced and (
+            value.name or (self.waiting[value] > 1 and not expression.text.isidentifier())
+        ):
             self.declare(value)
 
     def length(self, value: Value) -> int:
         return len(self.known[value].expression.text)
 
     def declare(self, value: Value) -> None:
+        family = value.detail.pointer.array.name if value.op == "load" else ""
+        self.declaration(f"const {type_name(value.dtype)}", self.name(value), family)
+
+    def name(self, value: Value) -> str:
+        """From here on the value goes by a name. Returns the text that defines it."""
         del self.waiting[value]
         expression = self.known[value].expression
         hint = value.name or (value.detail.pointer.array.name if value.op == "load" else "t")
-        name = self.names.fresh(hint, numbered=not value.name)
-        self.line(f"const {type_name(value.dtype)} {name} = {expression.text};")
+        name = self.names.fresh(hint, numbered=not value.name or value in self.fenced)
         self.known[value] = _Known(Expression(name, range=expression.range))
+        return f"{name} = {expression.text}"
 
 
 def _is_one_term(text: str) -> bool:

@@ -6,7 +6,7 @@ Where the result provably fits, the operator is printed; elsewhere, a helper tha
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -84,11 +84,11 @@ def constant(value: Value, use: Use) -> Expression:
     return Expression(text, Binding.UNARY, known, Expression(text[1:]))
 
 
-def index(number: Index) -> Expression:
+def index(number: Index, names: Mapping[str, str]) -> Expression:
     def atom(part: Atom) -> str:
         if not part.args:
-            return part.text
-        a, b = (index(arg) for arg in part.args)
+            return names[part.text]
+        a, b = (index(arg, names) for arg in part.args)
         if part.op == "div":
             return f"({a.within(Binding.PRODUCT)} / {b.within(Binding.UNARY)})"
         return f"({a.text} {'<' if part.op == 'min' else '>'} {b.text} ? {a.text} : {b.text})"

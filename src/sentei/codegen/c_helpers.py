@@ -4,6 +4,7 @@ To give the builder a new instruction, add a row to `HELPERS` under the instruct
 Each row must also work on a compiler that is neither GCC nor Clang, and on a processor without the instruction.
 """
 
+import string
 from typing import NamedTuple
 
 from sentei.codegen.c_dsp import DSP_HELPERS
@@ -28,6 +29,24 @@ static inline int{bits}_t to_int{bits}(float x)
 {{
     return x > -{limit} && x < {limit} ? (int{bits}_t)x : INT{bits}_MIN;
 }}""")
+
+
+def float_fences(counts: list[int]) -> str:
+    lines = [
+        "/* READY_n: these values are in registers before anything that follows starts. It emits no code.",
+        " * A Cortex-M4 overlaps neighbouring loads, and stalls if a float result is needed straight away. */",
+        "#if defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP)",
+        '#define FPU(x) "t"(x)',
+        '#define READY(...) __asm__ volatile("" : : __VA_ARGS__ : "memory")',
+        "#else",
+        "#define READY(...) ((void)0)",
+        "#endif",
+    ]
+    for count in counts:
+        names = string.ascii_lowercase[:count]
+        head, body = f"#define READY_{count}({', '.join(names)})", ", ".join(f"FPU({x})" for x in names)
+        lines.append(head + (" \\\n    " if count > 8 else " ") + f"READY({body})")
+    return "\n".join(lines)
 
 
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}

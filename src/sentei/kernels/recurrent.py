@@ -38,6 +38,8 @@ def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
     steps, batch, features = ports.x.shape
     most = b.machine.recurrent_rows
     layer = _LAYERS[cell.kind](b, cell, minimum(batch, most), minimum(steps * batch, most))
+    # One sequence of plain floats can be read where it lies, which saves a small machine the copy and its memory.
+    in_place = b.machine.printed and batch == 1 and ports.x.strides[2] == 1 and ports.x.buffer.dtype.kind == "f"
     inputs = layer.numbers.table("inputs", minimum(steps * batch, most), static(features))
 
     first_h = ports.initial[0].buffer.data
@@ -53,8 +55,12 @@ def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
         if from_zeros:
             layer.from_h.multiply_zeros(count)
         for start, length in blocks(b, steps, b.let("chunk_steps", most // count), "chunk"):
-            with b.loop(length, "s") as s, b.loop(count, "n") as n:
-                _read(b, ports.x, [time(start + s), first + n], inputs.at(s * count + n))
+            if in_place:
+                pitch = static(ports.x.strides[0])
+                inputs = Table("inputs", ports.x.pointer(b, [time(start)]), -pitch if reverse else pitch)
+            else:
+                with b.loop(length, "s") as s, b.loop(count, "n") as n:
+                    _read(b, ports.x, [time(start + s), first + n], inputs.at(s * count + n))
             layer.from_x.multiply(inputs, length * count)
             with b.loop(length, "s") as s:
                 step = _Step(b, ports.lengths, first, count, time(start + s), s * count)

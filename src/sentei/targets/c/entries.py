@@ -1,13 +1,14 @@
 """Which functions a model's C interface has, and the fixed-size graph behind each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sentei.codegen.index import symbols
-from sentei.errors import SenteiError
+from sentei.errors import SenteiError, UnsupportedError
 from sentei.graph.ir import Graph
 from sentei.graph.passes import simplify
 from sentei.graph.rewrite import rewrite
+from sentei.graph.streaming import step_graph
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ def run_entry(graph: Graph, sizes: Mapping[str, int]) -> Entry:
     return Entry("run", "Runs the model on a whole input.", fixed(graph, sizes))
 
 
-def entries_of(graph: Graph) -> list[Entry]:
+def step_entries(graph: Graph, sizes: Mapping[str, int]) -> list[Entry]:
+    """None for a model that has no time axis, or that looks ahead along it."""
+    try:
+        streamed = step_graph(replace(graph, example=dict(sizes)))
+    except UnsupportedError:
+        return []
+    about = "Takes one time step of a stream, and gives the model's answer at that step."
+    return [Entry("step", about, fixed(streamed.graph, sizes), len(streamed.state))]
+
+
+def entries_of(graph: Graph, sizes: Mapping[str, int]) -> list[Entry]:
     """`run` comes first."""
-    return [run_entry(graph, graph.example)]
+    return [run_entry(graph, sizes), *step_entries(graph, sizes)]

@@ -7,7 +7,8 @@ from sentei.errors import SenteiError
 
 PORTABLE = Machine("portable", 1, ((1, 4), (4, 4)), 1, 8, fused_multiply_add=False, rounds=False, printed=True)
 # 32 float registers. A fused multiply-add takes three cycles, where a multiply and an add take two.
-CORTEX_M4 = replace(PORTABLE, name="cortex-m4", tiles=((1, 8), (4, 4)), unroll=32, load_runs=True)
+CORTEX_M4 = replace(PORTABLE, name="cortex-m4", tiles=((1, 8), (2, 8), (4, 4)), unroll=32, load_runs=True)
+CORTEX_M4 = replace(CORTEX_M4, recurrent_rows=2)  # two time steps share each load of an input weight
 # Integer sums share 14 registers with the weights, the activations and their pointers.
 CORTEX_M4 = replace(CORTEX_M4, dsp=True, integer_tiles=((1, 4), (4, 2)))
 # Eight registers that most instructions can reach, and every float operation is a call.

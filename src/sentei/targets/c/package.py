@@ -46,7 +46,7 @@ def write_package(
             raise SenteiError(f"{directory} holds the model {other!r}, whose macros would clash with {name!r}")
     models = sorted({*models, name})
 
-    source = Source(name, entries_of(graph), machine)
+    source = Source(name, entries_of(graph, graph.example), machine)
     self_test = print_self_test(source)
     values = {"source": source, "name": name, "models": models, "self_test": self_test is not None}
     files = {

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from sentei.codegen.builder import FLOAT
-from sentei.codegen.c import INDENT, WIDTH, Library, Names, Printed, comment, wrapped
+from sentei.codegen.c import Library, Printed
 from sentei.codegen.c_expressions import literal, type_name
+from sentei.codegen.c_text import INDENT, WIDTH, Names, comment, wrapped
 from sentei.codegen.index import static
-from sentei.codegen.ir import STATUS, Array, Buffer, Function, Program
+from sentei.codegen.ir import STATUS, Array, Buffer, Function
 from sentei.codegen.machine import Machine
 from sentei.errors import UnsupportedError
 from sentei.graph.ir import Value
@@ -41,6 +42,12 @@ class Port(NamedTuple):
     @property
     def declaration(self) -> str:
         return f"{'const ' if self.is_input else ''}{self.type} *{self.name}"
+
+
+class _Step(NamedTuple):
+    function: Function
+    printed: Printed
+    arrays: list[Array]  # those that it really uses
 
 
 class Call(NamedTuple):
@@ -123,7 +130,8 @@ class Source:
         parameters = [f"{self.name}_context *ctx", *(port.declaration for port in ports)]
         public = Public(entry, function, ports, wrapped(f"void {function}(", parameters, ")"))
 
-        places = self._plan(program, program.outputs[outputs:])
+        printed = [_Step(step, *self.library.step(step)) for step in program.steps]
+        places = self._plan(printed, program.outputs[outputs:])
         given = program.inputs[:inputs] + program.outputs[:outputs]
         places.update((buffer, (port.name, 0)) for buffer, port in zip(given, ports, strict=True))
         for i, buffer in enumerate(program.inputs[inputs:]):
@@ -133,7 +141,7 @@ class Source:
 
         if program.faults:
             public.statements.append(f"{INDENT}ctx->status = 0;")
-        for step in program.steps:
+        for step in printed:
             self._call(public, step, places)
         if program.faults:  # each program numbers its own faults
             known = len(self.faults)
@@ -159,11 +167,12 @@ class Source:
             ports.append(Port(name, value.dtype, size, f"{prefix}_{name.upper()}_SIZE", about, role == "input"))
         return ports
 
-    def _plan(self, program: Program, new_states: list[Buffer]) -> dict[Buffer, tuple[str, int]]:
+    def _plan(self, printed: list[_Step], new_states: list[Buffer]) -> dict[Buffer, tuple[str, int]]:
         """The array and first element of each scratch buffer. A step's new state waits above them."""
         places = {STATUS: ("&ctx->status", 0)}
-        for dtype in dict.fromkeys(buffer.dtype for buffer in [*program.offsets, *new_states]):
-            steps = [replace(step, arrays=[x for x in step.arrays if x.dtype == dtype]) for step in program.steps]
+        scratch = [x for step in printed for x in step.arrays if x.buffer and x.buffer.role == "scratch"]
+        for dtype in dict.fromkeys([x.dtype for x in scratch] + [x.dtype for x in new_states]):
+            steps = [replace(step, arrays=[x for x in arrays if x.dtype == dtype]) for step, _, arrays in printed]
             _, offsets, end = plan_memory(steps, 4)
             for buffer in new_states:
                 if buffer.dtype == dtype:
@@ -173,16 +182,16 @@ class Source:
             self.scratch[dtype] = max(self.scratch.get(dtype, 1), static(end) // dtype.itemsize)
         return places
 
-    def _call(self, public: Public, step: Function, places: dict[Buffer, tuple[str, int]]) -> None:
-        printed, arrays = self.library.step(step)
+    def _call(self, public: Public, each: _Step, places: dict[Buffer, tuple[str, int]]) -> None:
+        step, printed, arrays = each
         if not arrays:
             return
-        label = "_".join([step.name, *re.findall("[A-Za-z0-9]+", step.layer)[-5:]])[:48]
-        label = label if step.layer.strip() and label != step.name else f"{step.name}_{len(public.calls)}"
-        label = label.replace(f"{step.name}_{step.name}", f"{step.name}_layer", 1)
+        words = re.findall("[A-Za-z0-9]+", step.layer)[-5:] or [str(len(public.calls))]
+        label = "_".join([step.name, *words])[:48]
         about = f"{step.layer[:200]}: {step.summary}".replace("\n", " ") if step.layer else step.summary
         if printed not in self.functions:
-            self.functions[printed] = self.names.fresh(label)
+            again = label in self.names.taken and public.entry.suffix != "run"
+            self.functions[printed] = self.names.fresh(f"{label}_{public.entry.suffix}" if again else label)
             head = wrapped(f"LAYER {self.functions[printed]}(", printed.parameters, ")")
             self.definitions.append("\n".join([comment(about), head, "{", printed.body, "}"]))
         arguments = []

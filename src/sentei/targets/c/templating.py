@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from sentei import __version__
-from sentei.codegen.c import comment, wrapped
 from sentei.codegen.c_expressions import type_name
+from sentei.codegen.c_text import comment, wrapped
 
 
 @cache

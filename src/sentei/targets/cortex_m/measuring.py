@@ -10,7 +10,7 @@ from sentei.codegen.index import static
 from sentei.errors import SenteiError
 from sentei.graph.evaluate import bind_sizes
 from sentei.graph.ir import Graph
-from sentei.targets.c.entries import Entry, run_entry
+from sentei.targets.c.entries import Entry, entries_of
 from sentei.targets.c.machines import machine_for
 from sentei.targets.c.source import Source
 from sentei.targets.cortex_m.cores import core_for
@@ -52,11 +52,14 @@ class Measurement:
 def measure(graph: Graph, target: str, arrays: Sequence[np.ndarray], compiler: str | None = None) -> Measurement:
     """For the shapes of `arrays`. `outputs` is a list, in the graph's order."""
     core_for(target)
-    return measure_entry(run_entry(graph, bind_sizes(graph, [x.shape for x in arrays])), target, arrays, compiler)
+    run, *others = entries_of(graph, bind_sizes(graph, [x.shape for x in arrays]))
+    return measure_entry(run, target, arrays, compiler, others)
 
 
-def measure_entry(entry: Entry, target: str, arrays: Sequence[np.ndarray], compiler: str | None = None) -> Measurement:
-    """Any one entry point. A state starts as zeros."""
+def measure_entry(
+    entry: Entry, target: str, arrays: Sequence[np.ndarray], compiler: str | None = None, others: Sequence[Entry] = ()
+) -> Measurement:
+    """Any one entry point; a state starts as zeros. The `others` are not linked, but the context has room for them."""
     core = core_for(target)
     try:
         from sentei.targets.cortex_m.emulator import Cost, emulate
@@ -64,7 +67,7 @@ def measure_entry(entry: Entry, target: str, arrays: Sequence[np.ndarray], compi
     except ModuleNotFoundError as error:
         raise SenteiError(f'measuring needs {error.name}: install "sentei[mcu]"') from error
 
-    source = Source("model", [entry], machine_for(target))
+    source = Source("model", [entry, *others], machine_for(target))
     public = source.publics[0]
     pointers = "".join(f", arrays[{i}]" for i in range(len(public.ports)))
     status = f"*(int32_t *)arrays[{len(public.ports)}] = context.status;" if source.faults else ""
