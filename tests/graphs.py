@@ -95,6 +95,7 @@ CASES = {
         lambda x: [ops.reduce(x * x, k, a) for k in ("sum", "max") for a in ([0], [1], [2], [0, 2])],
     ),
     "reduce_long": ([(N, 301)], lambda x: [ops.reduce(x, "min", [1]), ops.reduce(f("tanh", x), "sum", [0, 1])]),
+    "reduce_quotient": ([(N, 17), (N, 17)], lambda x, z: ops.reduce(x / z, "sum", [1])),
     "mlp": ([(N, 37)], lambda x: dense(f("tanh", dense(relu(dense(x, 43)), 121)), 1)),
     "linear_rows": ([(N, 5, T)], lambda x: f("sigmoid", dense(ops.move_axis(x, 1, 2), 26))),
     "attention": ([(N, T, 6)], attention),

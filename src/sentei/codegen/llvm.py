@@ -147,6 +147,10 @@ class _StepWriter(Writer):
                 return self.gather(value.detail, args[0])
             case "select":
                 return self.value(f"select {', '.join(map(self.typed, args))}")
+            case "div" if value.dtype == FLOAT and value.lanes > 1 and args[1].op != "constant":
+                # LLVM 22 takes a lane of 0 / 0 to be zero, and then drops the mask that should hide it.
+                divisor = self.call(type, f"@llvm.arithmetic.fence.{_suffix(value.type)}", self.typed(args[1]))
+                return self.value(f"fdiv {self.typed(args[0])}, {divisor}")
             case "bitcast":
                 return self.value(f"bitcast {self.typed(args[0])} to {type}")
             case "convert":
