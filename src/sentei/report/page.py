@@ -1,4 +1,4 @@
-"""A run as one self-contained HTML page, and as a table for a notebook. The templates escape all that they are given."""
+"""A run as one self-contained HTML page, and as a table for a notebook."""
 
 import os
 from collections.abc import Iterable

@@ -107,7 +107,7 @@ def _score_row(run: Run, part: str, before: Score, after: Score) -> Row:
 
 def _figure_row(figure: Figure) -> Row:
     before, after = figure.before, figure.after
-    less, more = ("faster", "slower") if figure.unit == "seconds" else ("less", "more")
+    less, more = {"seconds": ("faster", "slower"), "": ("fewer", "more")}.get(figure.unit, ("less", "more"))
     if before is None:
         change = ""
     elif before == after:

@@ -1,0 +1,6 @@
+"""`python -m sentei`."""
+
+from sentei.cli import main
+
+if __name__ == "__main__":
+    main()

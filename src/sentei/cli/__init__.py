@@ -1,0 +1,30 @@
+"""The command line. `app` declares the commands; each one's work is in `commands`, which loads on demand."""
+
+import sys
+from collections.abc import Sequence
+
+from sentei.cli.app import app
+from sentei.errors import SenteiError
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Always ends in SystemExit. A user's mistake is one line and status 1; any other error is a fault in sentei."""
+    settings = {"traceback": False}
+    try:
+        app(arguments, prog_name="sentei", obj=settings)
+    except (SenteiError, OSError, MemoryError) as error:
+        if settings["traceback"]:
+            raise
+        print("error:", _one_line(error), file=sys.stderr)
+        sys.exit(1)
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    text = " ".join(str(error).split())
+    return "".join(character if character.isprintable() else "?" for character in text)  # no terminal escapes

@@ -1,0 +1,98 @@
+"""`sentei shrink`: from the user's model and data to a smaller model, its compiled net and a report."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sentei
+from sentei.cli import comparing, tasks, terminal
+from sentei.cli.comparing import ABOUT, MODEL, NET, REPORT
+from sentei.cli.datasets import DataFiles
+from sentei.cli.files import protect, staged
+from sentei.cli.progress import search_progress
+from sentei.errors import SenteiError
+from sentei.report import Figure
+from sentei.shrinking.batches import BatchReader
+from sentei.shrinking.data import Source
+
+_GOALS = ("max_drop", "min_score", "keep", "max_cost")
+
+
+def run_shrink(
+    spec: str,
+    weights: Path | None,
+    files: DataFiles | None,
+    settings: dict[str, Any],
+    core: str | None,
+    out: Path,
+    as_json: bool,
+) -> bool:
+    """Returns whether everything that was asked for was achieved."""
+    file, name = tasks.split_spec(spec)
+    protect([weights, *(files.paths if files else ())], [out / each for each in ABOUT])
+    if int(os.environ.get("RANK", 0)) and torch.distributed.is_torchelastic_launched():  # only the first one writes
+        with tasks.users_code(file):
+            sentei.shrink(**_arguments(file, name, weights, files, settings))
+        return True
+    with staged(out, ABOUT) as stage, tasks.users_code(file):
+        arguments = _arguments(file, name, weights, files, settings)
+        with search_progress() as progress:
+            result = sentei.shrink(**arguments | {"progress": progress})
+        sentei.save(result.model, stage / MODEL)
+        figures, complete = _deploy(arguments, result, core, stage / NET)
+        result.report(stage / REPORT, figures)
+        written = {out / each: about for each, about in ABOUT.items() if (stage / each).exists()}
+    comparing.show_outcome(result.run, figures, written, as_json)
+    return result.met and complete
+
+
+def _arguments(
+    file: Path, name: str, weights: Path | None, files: DataFiles | None, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """The function's, overridden by the command line's."""
+    torch.manual_seed(settings.get("seed", 0))
+    arguments = tasks.load_task(file, name, weights)
+    if settings.keys() & _GOALS:
+        arguments = {key: value for key, value in arguments.items() if key not in _GOALS}
+    arguments |= settings
+    if files and arguments.keys() & {"train", "val", "test"}:
+        raise SenteiError(f"{name}() returns data of its own, so --data has no place")
+    if files:
+        parts = files.read(arguments.get("seed", 0), tasks.takes_tokens(arguments["model"]))
+        arguments |= {part: arrays if len(arrays) > 1 else arrays[0] for part, arrays in parts.items()}
+    if not arguments.keys() >= {"train", "val"}:
+        raise SenteiError(f"{name}() gives no train and val data: return them too, or give a file with --data")
+    return arguments
+
+
+def _deploy(
+    arguments: dict[str, Any], result: sentei.Result[Any], core: str | None, path: Path
+) -> tuple[list[Figure], bool]:
+    """Compile and measure, as far as that goes: a model that took hours to find is kept in any case."""
+    original, precision = arguments["model"], result.run.precision
+    figures: list[Figure] = []
+    try:
+        with terminal.working("compiling"):
+            example = comparing.on_cpu(tasks.one_sample(original, arguments["val"]))
+            calibration = _calibration(original, arguments["train"]) if precision == "int8" else None
+            net = sentei.compile(result.model, example, precision=precision, calibration=calibration)
+            sentei.save(net, path)
+            nets = sentei.compile(original, example), net
+        with terminal.working("measuring"):
+            figures += comparing.host_figures(original, result.model, nets, example)
+            figures += comparing.device_figures(nets, example, core) if core else []
+    except SenteiError as error:
+        terminal.note(f"The smaller model could not be {'measured' if path.exists() else 'compiled'}: {error}")
+        return figures, False
+    except KeyboardInterrupt:
+        return figures, False
+    return figures, True
+
+
+def _calibration(model: torch.nn.Module, train: Any) -> list[tuple[Any, ...]]:
+    reader = BatchReader(model)
+    batches = itertools.islice(Source(train, "train", reader).once(shuffle=True), 32)
+    return [comparing.on_cpu(reader.in_order(batch)) for batch in batches]

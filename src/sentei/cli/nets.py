@@ -1,0 +1,174 @@
+"""An .onnx or .sentei file as a `Net`, and example inputs for it. Nothing here loads torch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sentei import runtime, storage
+from sentei.cli.files import MOST_BYTES, read_array, read_arrays
+from sentei.cli.options import sizes
+from sentei.cli.terminal import note
+from sentei.errors import SenteiError
+from sentei.graph.evaluate import bind_sizes
+from sentei.graph.ir import Graph
+from sentei.runtime import Net
+from sentei.targets.host.arguments import arrays_for
+
+Feed = dict[str, np.ndarray]  # in the order of the model's inputs
+
+
+@dataclass(frozen=True)
+class NetSource:
+    path: Path
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    precision: str | None = None
+    calibration: Path | None = None
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        if self.path.suffix.lower() not in (".onnx", ".sentei"):
+            way = "sentei.save(sentei.compile(model, example), 'net.sentei') makes one from PyTorch"
+            raise SenteiError(f"{self.path} is not an .onnx or .sentei file; {way}")
+        if not self.is_onnx and (self.constants or self.precision or self.calibration):
+            raise SenteiError(
+                f"{self.path} is compiled already: --constant, --precision and --calibration are for ONNX"
+            )
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.path.suffix.lower() == ".onnx"
+
+    @cached_property
+    def outline(self) -> Graph:
+        """A graph with the model's inputs. For an ONNX file that needs an example to be read, it has nothing else."""
+        if not self.is_onnx:
+            return self._saved.graph
+        from sentei.interchange.onnx_in import ModelFile, bind_inputs, read_onnx
+
+        try:
+            return read_onnx(self.path, constants=self.constants)
+        except SenteiError:  # a fault of the file itself shows again, here or in `net`
+            graph = Graph()
+            bind_inputs(graph, ModelFile(self.path).model.graph, None, None, self.constants)
+            return graph
+
+    def net(self, example: Feed | None = None) -> Net:
+        if not self.is_onnx:
+            saved = self._saved
+            return saved if saved.threads == self.threads else Net(saved.graph, saved.precision, self.threads)
+        calibration = None
+        if self.calibration:
+            calibration = tuple(self.complete(read_examples([str(self.calibration)], self.outline)).values())
+        settings: dict[str, Any] = {"precision": self.precision or "float32", "calibration": calibration}
+        return runtime.compile(self.path, example, constants=self.constants, threads=self.threads, **settings)
+
+    def complete(self, feed: Feed) -> Feed:
+        """Check that every input is there, and put them in order."""
+        names = list(self.outline.inputs)
+        if missing := [name for name in names if name not in feed]:
+            way = "NAME=FILE, or fix a number with --constant" if self.is_onnx else "NAME=FILE"
+            raise SenteiError(f"nothing was given for the input {', '.join(map(repr, missing))}: write {way}")
+        return {name: feed[name] for name in names}
+
+    def example(self, files: list[str], shapes: list[str], guess: bool = True) -> Feed:
+        """The inputs that were given, and made-up ones for the rest. With `guess`, a size left open is 1."""
+        graph = self.outline
+        feed = read_examples(files, graph)
+        wanted = {name: sizes(text) for name, text in by_name(shapes, [n for n in graph.inputs if n not in feed])}
+        wanted |= {name: array.shape for name, array in feed.items()}
+        known = graph.example | bind_sizes(Graph({name: graph.inputs[name] for name in wanted}), list(wanted.values()))
+        for name, value in graph.inputs.items():
+            if name in feed:
+                continue
+            if free := [str(size) for size in value.shape if not isinstance(size, int) and str(size) not in known]:
+                problem = f"input {name!r} has shape {list(value.shape)}"
+                if not guess:
+                    raise SenteiError(f"{problem}, and C needs fixed sizes: give them with --shape")
+                note(f"The {problem}: taking 1 for {' and '.join(free)}. --shape sets other sizes.")
+                known |= dict.fromkeys(free, 1)
+            shape = [size if isinstance(size, int) else known[str(size)] for size in value.shape]
+            feed[name] = made_up(shape, value.dtype)
+        return self.complete(feed)
+
+    @cached_property
+    def _saved(self) -> Net:
+        try:
+            return storage.load(self.path)
+        except SenteiError as error:
+            if storage.container.read(self.path).kind != "model":
+                raise
+            way = "use the net.sentei that shrink wrote beside it, or give it to FILE.py:NAME as --weights"
+            raise SenteiError(f"{self.path} holds a PyTorch model, not a compiled net: {way}") from error
+
+
+def checked(net: Net, feed: Feed) -> Feed:
+    """The feed in the net's own types, or an error that says why it does not fit."""
+    return dict(zip(net.graph.inputs, arrays_for(net.graph, (), feed), strict=True))
+
+
+def sized(net: Net, feed: Feed) -> Net:
+    """The net with the feed's sizes as its example, which is what C is exported for."""
+    example = bind_sizes(net.graph, [array.shape for array in checked(net, feed).values()])
+    return net if example == net.graph.example else Net(replace(net.graph, example=example), net.precision)
+
+
+def named_outputs(graph: Graph, result: Any) -> Feed:
+    """What a call returned, in whatever structure, by the graph's names."""
+    found: Feed = {}
+
+    def collect(structure: Any, value: Any) -> None:
+        if isinstance(structure, str):
+            found[structure] = value
+        elif structure is not None:
+            (parts,) = structure.values()
+            for key in parts if isinstance(parts, dict) else range(len(parts)):
+                collect(parts[key], value[key])
+
+    names = list(graph.outputs)
+    collect(graph.structure or (names[0] if len(names) == 1 else {"tuple": names}), result)
+    return {name: found[name] for name in names}
+
+
+def made_up(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Noise for floats. Integers are ones, which suit tokens, lengths and masks alike."""
+    if math.prod(shape) * 4 > MOST_BYTES:
+        raise SenteiError(f"an input of shape {list(shape)} is over the limit of {MOST_BYTES >> 30} GiB")
+    if np.dtype(dtype).kind == "f":
+        return np.random.default_rng(0).standard_normal(shape, np.float32)
+    return np.ones(shape, dtype)
+
+
+def by_name(items: list[str], names: Sequence[str]) -> list[tuple[str, str]]:
+    """Pair each item with an input: NAME=TEXT with that one, and the others with the rest, in order."""
+    named, plain = {}, []
+    for item in items:
+        name, equals, text = item.partition("=")
+        if not equals or Path(item).exists():
+            plain.append(item)
+        elif name in names and name not in named:
+            named[name] = text
+        else:
+            fault = "is given twice" if name in named else f"is not one of the inputs {list(names)}"
+            raise SenteiError(f"{name!r} {fault}")
+    rest = [name for name in names if name not in named]
+    if len(plain) > len(rest):
+        raise SenteiError(f"{len(items)} inputs were given for the model's {list(names)}")
+    return [*named.items(), *zip(rest, plain, strict=False)]
+
+
+def read_examples(items: list[str], graph: Graph) -> Feed:
+    """An .npy for each input, or one .npz whose arrays are named as the inputs."""
+    names = list(graph.inputs)
+    if len(items) == 1 and items[0].lower().endswith(".npz") and ("=" not in items[0] or Path(items[0]).exists()):
+        arrays = read_arrays(Path(items[0]))
+        if len(arrays) == len(names) == 1:
+            return {names[0]: arrays.popitem()[1]}
+        if not arrays.keys() & names:
+            raise SenteiError(f"{items[0]} holds {list(arrays)}, but the model's inputs are {names}")
+        return {name: arrays[name] for name in names if name in arrays}
+    return {name: read_array(Path(file)) for name, file in by_name(items, names)}
