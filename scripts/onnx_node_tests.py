@@ -3,7 +3,7 @@
     python scripts/onnx_node_tests.py [--reference] [--verbose] [OPERATOR ...]
 
 The tests pass weights and shapes as inputs; those that sentei needs in advance are given as `constants`. Results are
-rounded to the test's dtype and held to its own tolerances. The exit status is 1 if an answer differs for no known reason.
+rounded to the test's dtype and held to its own tolerances. The run fails if an answer differs for no known reason.
 """
 
 import argparse

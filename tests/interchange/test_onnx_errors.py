@@ -26,7 +26,8 @@ def edit(path, change):
 
 def test_one_error_lists_all_that_is_missing(tmp_path):
     text = """(float[1, 1, 4, 4] x) => (y, at) {
-        a = Det(x)  b = local.Mystery(a)  c = Resize<antialias=1>(b, , scales)  d = Relu<gain=2.0>(c)  unused = NonZero(x)
+        a = Det(x)  b = local.Mystery(a)  c = Resize<antialias=1>(b, , scales)
+        d = Relu<gain=2.0>(c)  unused = NonZero(x)
         y = If(d) <then_branch = t () => (p) { p = Bernoulli(x) }, else_branch = e () => (q) { q = Det(d) }>
         m, at = MaxPool<kernel_shape=[2, 2]>(x) }"""
     with pytest.raises(MissingFeaturesError, match=r"- Det \(at 'a' and 1 more\)") as caught:

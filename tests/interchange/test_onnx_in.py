@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import zoo
 from graphs import assert_close
 from onnx_files import random_inputs, run_onnxruntime, save
 
@@ -21,17 +23,20 @@ NUMBERS |= {"table": (50, 6), "k": (4, 1, 3, 2), "kt": (1, 2, 3, 3), "b": (4,), 
 SIZES = "s = Shape(x)  n = Gather(s, i0)  t = Gather(s, i1)  ts = Gather(s, one)  image = Unsqueeze(x, i1)\n"
 BODIES = {
     "heads": "to = Concat<axis=0>(n, t, i2, im1)  y = Reshape(x, to)",
-    "merged_rows": "r = Mul(n, t)  to = Concat<axis=0>(r, i6)  f = Reshape(x, to)  y = Gemm<transB=1, alpha=2.0>(f, w, b)",
+    "merged_rows": """r = Mul(n, t)  to = Concat<axis=0>(r, i6)  f = Reshape(x, to)
+        y = Gemm<transB=1, alpha=2.0>(f, w, b)""",
     "positions": "p = Slice(table, i0, t, i0)  y = Add(x, p)",
     "range": "r = Range(zero, ts, one)  p = Gather(table, r)  y = Add(x, p)",
     "last_step": "at = Sub(ts, one)  y = Gather<axis=1>(x, at)",
     "first_half": "h = Div(t, i2)  y = Slice(x, i0, h, i1)",
     "float_half": "f = Cast<to=1>(t)  g = Mul(f, half)  c = Ceil(g)  h = Cast<to=7>(c)  y = Slice(x, h, end, i1)",
+    "at_most_six": "y = Slice(x, i0, i6, i1)",
+    "to_a_billion": "far = Constant<value_ints=[1000000000]>()  y = Slice(x, i1, far, i1)",
     "backwards": "far = Neg(end)  y = Slice(x, im1, far, i1, im2)",
     "size_as_data": "f = Cast<to=1>(t)  r = Sqrt(f)  y = Div(x, r)",
     "shape_as_output": "c = Size(x)  d = Mul(s, c)  y = Cast<to=1>(d)",
-    "expand_as_torch_writes_it": """want = Concat<axis=0>(n, im1, i6)  keep = Equal(want, im1)  to = Where(keep, i1, want)
-        y = Expand(b6, to)""",
+    "expand_as_torch_writes_it": """want = Concat<axis=0>(n, im1, i6)  keep = Equal(want, im1)
+        to = Where(keep, i1, want)  y = Expand(b6, to)""",
     "zeros": "to = Concat<axis=0>(n, i1, i6)  z = ConstantOfShape(to)  y = Concat<axis=1>(z, x)",
     "pad_to_a_multiple": """r = Mod(t, i3)  more = Sub(i3, r)  p = Concat<axis=0>(i0, i0, i0, i0, more, i0)
         y = Pad(x, p)""",
@@ -46,12 +51,14 @@ BODIES = {
     "resize_to_size": """u = Mul(t, i2)  to = Concat<axis=0>(n, i1, u, i3)
         y = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(image, , , to)""",
     "stft": "to = Concat<axis=0>(n, im1, i1)  wave = Reshape(x, to)  hop = Add(one, one)  y = STFT(wave, hop, b6)",
+    "unsort": """v, at = TopK<axis=1>(x, t)  y = ScatterElements<axis=1>(x, at, x)""",
     "sequence": "parts = SplitToSequence<axis=2, keepdims=0>(x)  p = SequenceAt(parts, one)  y = Relu(p)",
-    "grown_sequence": """e = SequenceEmpty()  l = SequenceInsert(e, x)  m = SequenceConstruct(x, x)  c = SequenceLength(m)
-        at = Sub(c, one)  g = Neg(x)  both = SequenceInsert(l, g, at)  y = ConcatFromSequence<axis=1, new_axis=1>(both)""",
+    "grown_sequence": """e = SequenceEmpty()  l = SequenceInsert(e, x)  m = SequenceConstruct(x, x)
+        c = SequenceLength(m)  at = Sub(c, one)  g = Neg(x)  both = SequenceInsert(l, g, at)
+        y = ConcatFromSequence<axis=1, new_axis=1>(both)""",
     "quantised": "sc = Mul(half, half)  q = QuantizeLinear(x, sc)  r = Transpose(q)  y = DequantizeLinear(r, sc)",
-    "if_on_rank": """r = Size(s)  c = Less(r, one)  y = If(c) <then_branch = a () => (float[] p) { p = Det(x) },
-        else_branch = b () => (float[] q) { q = Neg(x) }>""",
+    "if_on_rank": """r = Size(s)  c = Less(r, one)  y = If(c) <then_branch = a () => (p) { p = Det(x) },
+        else_branch = b () => (q) { q = Neg(x) }>""",
     "loop": """count = Add(one, one)  y = Loop(count, , x) <body = step (int64 i, bool go, float[N, T, 6] v) =>
         (bool on, float[N, T, 6] u) { on = Identity(go)  f = Cast<to=1>(i)  m = Mul(v, b6)  u = Add(m, f) }>""",
 }
@@ -60,7 +67,7 @@ UNRUNNABLE_BRANCH = ("Det(x)", "Abs(x)")  # ONNX Runtime checks the branch that 
 
 @pytest.mark.parametrize("name", BODIES)
 def test_free_sizes_stay_free(name, tmp_path):
-    text = f"(float[N, T, 6] x) => (y) {{ {SIZES} {BODIES[name]} }}".replace("float[] ", "")
+    text = f"(float[N, T, 6] x) => (y) {{ {SIZES} {BODIES[name]} }}"
     net = sentei.compile(save(tmp_path, text, NUMBERS))
     path = save(tmp_path, text.replace(*UNRUNNABLE_BRANCH), NUMBERS)
     for sizes in ({"N": 1, "T": 4}, {"N": 3, "T": 9}):
@@ -196,6 +203,23 @@ def test_free_axes(tmp_path):
             read_onnx(path, dynamic=dynamic)
 
 
+def test_a_free_size_broadcasts_where_the_example_shows_it(tmp_path):
+    path = save(tmp_path, "(float[N, T] x, float[M, T] mask) => (y) { y = Mul(x, mask) }")
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.testing.assert_array_equal(sentei.compile(path, (x[:2], x[:1]))(x, x[2:]), x * x[2:])
+    with pytest.raises(sentei.SenteiError, match="mask"):
+        sentei.compile(path)(x, x[2:])
+
+
+def test_a_file_streams_even_if_it_spells_out_whole_lengths(tmp_path):
+    text = """(float[T, N, 5] x) => (y) { t = Shape<end=1>(x)  n = Shape<start=1, end=2>(x)  each = Expand(t, n)
+        lengths = Cast<to=6>(each)  y = GRU<hidden_size=2>(x, w, r, , lengths) }"""
+    path = save(tmp_path, text, {"w": (1, 6, 5), "r": (1, 6, 2)})
+    net = sentei.compile(path)
+    (x,), stream = random_inputs(net.graph, T=4, N=3), net.stream()
+    assert_close([np.stack([stream.step(step) for step in x])], run_onnxruntime(path, [x]))
+
+
 def test_unsigned_pixels(tmp_path):
     net = sentei.compile(save(tmp_path, "(uint8[N, 2] x) => (y) { t = Transpose(x)  y = Cast<to=1>(t) }"))
     assert net(np.uint8([[0, 255]])).tolist() == [[0], [255]]
@@ -214,6 +238,16 @@ def test_silero_as_shipped(file, rate):
     state = net(chunk, np.zeros((2, 2, 128), np.float32))[1]
     for got, expected in zip(net(chunk, state), run_onnxruntime(path, [chunk, state, np.array(rate)]), strict=True):
         np.testing.assert_allclose(got, expected, atol=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_the_zoo_as_pytorch_exports_it(name, tmp_path):
+    model, inputs = zoo.ZOO[name]()
+    path, axes = tmp_path / "model.onnx", {f"x{i}": free for i, free in enumerate(zoo.DYN[name])}
+    torch.onnx.export(model.eval(), inputs, path, input_names=list(axes), dynamic_axes=axes, dynamo=False)
+    arrays = [x.numpy() for x in zoo.make_inputs(name, 2, 7)]
+    assert_close(evaluate(read_onnx(path), arrays), run_onnxruntime(path, arrays))
 
 
 def test_neither_torch_nor_onnx_is_imported_and_onnx_still_works_afterwards(tmp_path):

@@ -6,14 +6,18 @@ import graphs
 import numpy as np
 import onnx
 import pytest
+import zoo
 from graphs import N, T, assert_close, cell, conv, dense, relu, w
 from onnx_files import random_inputs, run_onnxruntime
+from torch.utils._pytree import tree_leaves
 
+import sentei
 from sentei.graph import composite, ops
 from sentei.graph.evaluate import evaluate
 from sentei.graph.ir import Graph
 from sentei.interchange.onnx_in import read_onnx
 from sentei.interchange.onnx_out import write_onnx
+from sentei.interchange.torch_in import read_torch
 from sentei.kernels.activations import HARD_SIGMOID, HARD_TANH, Activation
 
 
@@ -48,10 +52,16 @@ def batch_norm(x):
     return composite.batch_norm(x, *(x.graph.constant(abs(w(4)) + i) for i in range(4)), 1e-5)
 
 
+def upsample(x, kernel, **options):
+    return composite.conv_transpose(x, w(4, 3, *kernel), w(3 * options.get("groups", 1)), **options)
+
+
 IMAGE, SEQUENCE, HALO = (N, 3, 8, 8), (T, N, 5), [(1, 1), (1, 1)]
 # The operators that each file must consist of.
 TIDY = {
     "Conv Relu": (IMAGE, lambda x: relu(batch_norm(conv(x, 4, 3, 3, pad=1)))),
+    "BatchNormalization": ((N, 4, 8, 8), batch_norm),
+    "ConvTranspose": ((N, 4, 5, 5), lambda x: upsample(x, (4, 3), stride=(2, 3), padding=[(2, 0), (0, 0)], groups=2)),
     "MaxPool": (IMAGE, lambda x: ops.pool(x, "max", (3, 3), stride=(2, 2), padding=HALO)),
     "AveragePool": (IMAGE, lambda x: composite.pool(x, "mean", (3, 3), padding=HALO, count_padding=True)),
     "GlobalAveragePool Squeeze Gemm": (IMAGE, lambda x: dense(composite.mean(x, [2, 3]), 4)),
@@ -111,6 +121,57 @@ def test_other_cells_become_a_scan_which_reads_back(function, tmp_path):
     assert "Scan" in [node.op_type for node in onnx.load(path).graph.node]
     inputs = random_inputs(graph, N=2, T=3)
     assert_close(evaluate(read_onnx(path, inputs), inputs), evaluate(graph, inputs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (2, 2), "padding": HALO, "output_padding": (1, 1)},
+        {"stride": (1, 4), "dilation": (2, 1), "padding": [(3, 0), (1, 2)]},
+    ],
+)
+def test_transposed_convolutions(options, tmp_path):
+    check_export(graph_of((N, 4, T, 5), lambda x: upsample(x, (3, 3), **options)), tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("name", zoo.ZOO)
+def test_the_zoo(name, tmp_path):
+    model, inputs = zoo.ZOO[name]()
+    write_onnx(read_torch(model.eval(), inputs), tmp_path / "model.onnx")
+    inputs = zoo.make_inputs(name, 2, 7 if name == "lstmcell_loop" else 11)
+    expected = [y.detach().numpy() for y in tree_leaves(model(*inputs))]
+    assert_close(run_onnxruntime(tmp_path / "model.onnx", [x.numpy() for x in inputs]), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"candidate": HARD_TANH}])
+def test_chunks_with_state_equal_the_whole_sequence(options, tmp_path):
+    def model(x):
+        causal = ops.conv(ops.transpose(x, (1, 2, 0)), w(5, 5, 3), padding=[(2, 0)])
+        return layer("lstm", w(7), **options)(ops.transpose(causal, (2, 0, 1)))
+
+    graph, path = graph_of(SEQUENCE, model), tmp_path / "model.onnx"
+    write_onnx(graph, path, state=True)
+    state = []
+    for info in onnx.load(path).graph.input[1:]:
+        kind = info.type.tensor_type
+        shape = [dim.dim_value or 2 for dim in kind.shape.dim]
+        state.append(np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)))
+    (x,) = random_inputs(graph, N=2, T=9)
+    pieces = []
+    for chunk in np.split(x, [1, 5]):
+        y, *state = run_onnxruntime(path, [chunk, *state])
+        pieces.append(y)
+    assert_close([np.concatenate(pieces)], evaluate(graph, [x]))
+
+
+def test_an_int8_net_is_refused_and_the_old_file_stays(tmp_path):
+    path = tmp_path / "model.onnx"
+    write_onnx(graph_of((N, 5), lambda x: dense(x, 3)), path)
+    before = path.read_bytes()
+    net = sentei.compile(path, precision="int8", calibration=w(50, 5))
+    with pytest.raises(sentei.UnsupportedError, match="int8"):
+        net.export(path)
+    assert path.read_bytes() == before
 
 
 def test_a_fully_masked_query_gives_zeros(tmp_path):

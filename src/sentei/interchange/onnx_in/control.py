@@ -30,7 +30,8 @@ def branch(scope: Scope, condition: Value, *, then_branch: Body, else_branch: Bo
 
 @operator("Loop")
 def loop(scope: Scope, trips: Ints | None = None, condition: Value | None = None, *carried: Any, body: Body) -> Any:
-    states, rows = list(carried), []
+    states = list(carried)
+    rows: list[list[Value]] = []  # the scan outputs of each step
     going = condition or scope.graph.constant(True)
     while (trips is None or len(rows) < trips[0]) and (condition is None or _truth(scope, going)):
         step = scope.graph.constant(_checked_steps(len(rows)), "int64")

@@ -16,9 +16,17 @@ Declared = list[int | str | None]  # for each axis: a size, a name, or nothing
 
 
 def bind_inputs(
-    graph: Graph, proto: Any, example_inputs: Any, dynamic: Dynamic | None, constants: Mapping[str, Any] | None
+    graph: Graph,
+    proto: Any,
+    example_inputs: Any,
+    dynamic: Dynamic | None,
+    constants: Mapping[str, Any] | None,
+    ones: set[str],
 ) -> tuple[dict[str, Tensor], list[tuple[int, ...]]]:
-    """Add the inputs that stay free to `graph`. Returns them and the fixed ones by name, and the example's shapes."""
+    """Add the inputs that stay free to `graph`. Returns them and the fixed ones by name, and the example's shapes.
+
+    The size symbols in `ones` are fixed at 1.
+    """
     weights = {tensor.name for tensor in proto.initializer}  # older files list these as inputs too
     infos = {info.name: info for info in proto.input}
     if any(isinstance(info.name, bytes) for info in (*proto.input, *proto.output)):
@@ -55,6 +63,7 @@ def bind_inputs(
                 sizes.append(symbol(symbols[key]))
             if name in examples and isinstance(sizes[-1], Expr):
                 graph.example.setdefault(str(sizes[-1]), examples[name].shape[axis])
+        sizes = [1 if str(size) in ones else size for size in sizes]
         dtype = _declared_dtype(infos[name])
         bound[name] = tagged(graph.input(name, held_dtype(dtype), tuple(sizes)), dtype)
     return bound, [example.shape for example in examples.values()]

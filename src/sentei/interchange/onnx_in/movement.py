@@ -14,6 +14,9 @@ from sentei.graph.operators import FLOAT, broadcast
 from sentei.graph.ops import apply
 from sentei.interchange.onnx_in.file import dtype_of
 from sentei.interchange.onnx_in.table import Indices, Ints, Scope, Tensor, constant, held, held_dtype, operator, tagged
+from sentei.kernels.identity import identity
+
+_FAR = 10**9 - 1  # exporters write "to the end" as this or more
 
 
 @operator("Constant")
@@ -27,8 +30,8 @@ def constant_node(
     value_int: Any = None,
     value_ints: Any = None,
 ) -> Tensor:
-    forms = [(value, None), (sparse_value, None), (value_float, FLOAT), (value_floats, FLOAT)]
-    forms += [(value_int, np.dtype(np.int64)), (value_ints, np.dtype(np.int64))]
+    forms: list[tuple[Any, Any]] = [(value, None), (sparse_value, None), (value_float, FLOAT), (value_floats, FLOAT)]
+    forms += [(value_int, np.int64), (value_ints, np.int64)]
     (array,) = (np.asarray(given, dtype) for given, dtype in forms if given is not None)
     return constant(scope.graph, array)
 
@@ -135,6 +138,11 @@ def slice_of(x: Value, starts: Indices, ends: Indices, axes: Ints | None = None,
         size = x.shape[ops.axis_of(x.rank, axis)]
         if step < 0 and isinstance(start, int) and isinstance(size, int) and start < -size:
             start = 0  # where Python would give nothing
+        if step > 0 and isinstance(end, int) and not isinstance(size, int):
+            if end >= _FAR:
+                end = size
+            elif end > 1 and not x.graph.example:  # nothing says whether the input is longer
+                end = index.minimum(end, size)
         x = composite.python_slice(x, axis, start, end, step)
     return x
 
@@ -213,6 +221,25 @@ def scatter_nd(
     return ops.gather(rows, scope.graph.constant(source), 0)
 
 
+@operator("ScatterElements")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Literal["none", "add", "max", "min"] = "none"
+) -> Value:
+    """Each position of the axis looks through all the indices, which suits short axes."""
+    x, indices, updates = (ops.move_axis(each, axis, -1) for each in (x, ops.cast(indices, np.int64), updates))
+    margins = [(0, size - used) for size, used in zip(x.shape[:-1], indices.shape[:-1], strict=True)]
+    hits = ops.pad(composite.one_hot(indices, x.shape[-1], wrap=True), [*margins, (0, 0), (0, 0)])  # [..., updates, n]
+    updates = ops.pad(updates, [*margins, (0, 0)])
+    if reduction == "none":  # the last update wins
+        source = ops.reduce(composite.where(hits, composite.positions_along(x.graph, hits.shape, -2), -1), "max", [-2])
+        y = composite.where(apply("less", source, 0), x, composite.take_along_axis(updates, source, -1))
+    else:
+        kind = "sum" if reduction == "add" else reduction
+        chosen = composite.where(hits, ops.unsqueeze(updates, -1), identity(kind, x.dtype))
+        y = apply(reduction, x, ops.reduce(chosen, kind, [-2]))
+    return ops.move_axis(y, -1, axis)
+
+
 @operator("ReverseSequence", moves=True)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0) -> Value:
     step, row = (composite.positions_along(x.graph, x.shape[:2], axis) for axis in (time_axis, batch_axis))
@@ -223,7 +250,9 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1,
 
 @operator("Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
-    kept = composite.triangle(x.graph, *x.shape[-2:], 0 if k is None else ops.reshape(k, ()), upper=bool(upper))
+    kept = composite.triangle(
+        x.graph, x.shape[-2], x.shape[-1], 0 if k is None else ops.reshape(k, ()), upper=bool(upper)
+    )
     return composite.where(kept, x, 0)
 
 

@@ -16,7 +16,7 @@ from sentei.interchange.onnx_in.file import MOST_ELEMENTS, ModelFile
 from sentei.interchange.onnx_in.sizes import NotConstantError, Sizes
 from sentei.interchange.onnx_in.table import OPERATORS, Scope, Unsigned, constant
 
-MOST_NODES = 200_000  # once loops are unrolled
+MOST_NODES = 100_000  # once loops are unrolled
 _MOST_DEPTH = 32
 _MISSING = object()  # what an unsupported node gives; its readers are still checked, as far as they can be
 
@@ -27,8 +27,6 @@ class BoundedGraph(Graph):
     """Refuses an absurd size before constant folding can allocate it."""
 
     def add_all(self, op: str, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
-        if len(self.nodes) > MOST_NODES:
-            raise SenteiError(f"the model needs over {MOST_NODES:,} operations, which is the limit")
         if all(x.data is not None for x in inputs):
             for _, shape in operators.OPERATORS[op].infer(self, *inputs, **attrs):
                 check_size(shape)
@@ -74,7 +72,7 @@ class Reader:
         self.opset = next((each.version for each in imports if each.domain in ("", "ai.onnx")), 0)
         self.problems: dict[str, list[str]] = {}  # what is unsupported, and in which nodes
         self.needed_inputs: list[str] = []  # those that would help if they were constants
-        self._depth = 0
+        self._depth = self._count = 0
 
     def read(self, inputs: Mapping[str, Any]) -> dict[str, Value]:
         """The outputs, by name."""
@@ -108,6 +106,9 @@ class Reader:
             if self._depth > _MOST_DEPTH:
                 raise NodeError(f"functions and branches are nested over {_MOST_DEPTH} deep")
             live, needed = _live(nodes, outputs)
+            self._count += 1 + len(live)
+            if self._count > MOST_NODES:
+                raise NodeError(f"the model has over {MOST_NODES:,} nodes once its loops and functions are written out")
             for node in live:
                 results = self._node(node, names, references)
                 for position, name in enumerate(node.output):

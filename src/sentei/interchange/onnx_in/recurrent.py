@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sentei.codegen.index import Index
 from sentei.errors import SenteiError, UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.ir import Value
-from sentei.interchange.onnx_in.table import operator
+from sentei.interchange.onnx_in.table import Scope, operator
 from sentei.kernels.activations import Activation
 from sentei.kernels.cell import GATES, ONNX_GATES, Cell, reorder_gates
 
@@ -90,15 +91,29 @@ def _cells(
         wx, wh, bx, bh = (
             reorder_gates(each, ONNX_GATES[kind], GATES[kind]) for each in (w[i], r[i], *np.split(b[i], 2))
         )
-        fields = settings | {role: next(activations) for role in roles}
+        fields: dict[str, Any] = settings | {role: next(activations) for role in roles}
         if kind == "gru":  # the reset gate scales the candidate's share of the recurrent bias
             fields["hidden_bias"], bh[2 * hidden :] = bh[2 * hidden :].copy(), 0
         cells.append(Cell(kind, wx, wh, bx + bh, **fields))
     return cells
 
 
+def _all_whole(scope: Scope, lengths: Value, steps: Index) -> bool:
+    """Some exporters give every sequence the input's length, which would cost speed and rule out streaming."""
+    while lengths.node.op in ("expand", "reshape") or (lengths.node.op == "cast" and lengths.dtype.itemsize >= 4):
+        lengths = lengths.node.inputs[0]
+    entries = scope.sizes.entries(lengths)
+    return entries is not None and all(entry == steps for entry in entries.flat)
+
+
 def _run(
-    cells: list[Cell], x: Value, lengths: Value | None, states: list[Value | None], direction: str, layout: int
+    scope: Scope,
+    cells: list[Cell],
+    x: Value,
+    lengths: Value | None,
+    states: list[Value | None],
+    direction: str,
+    layout: int,
 ) -> tuple[Value, ...]:
     """Y [T, directions, N, H] and the last states [directions, N, H]; with `layout`, N comes first in each."""
     if layout:
@@ -107,6 +122,8 @@ def _run(
         if state.rank != 3:
             raise SenteiError(f"an initial state must have 3 axes, not {list(state.shape)}")
         x.graph.require_equal(state.shape[0], len(cells), "there must be an initial state for each direction")
+    if lengths is not None and _all_whole(scope, lengths, x.shape[0]):
+        lengths = None
     results = []
     for i, cell in enumerate(cells):
         initial = [state and ops.select(state, 0, i) for state in states]
@@ -117,6 +134,7 @@ def _run(
 
 @operator("LSTM")
 def lstm(
+    scope: Scope,
     x: Value,
     w: np.ndarray,
     r: np.ndarray,
@@ -140,11 +158,12 @@ def lstm(
     if peepholes is not None and peepholes.any():
         rows = [reorder_gates(each, "iof", "ifo").reshape(3, -1) for each in peepholes]
         cells = [replace(cell, peephole=each) for cell, each in zip(cells, rows, strict=True)]
-    return _run(cells, x, lengths, [h, c], direction, layout)
+    return _run(scope, cells, x, lengths, [h, c], direction, layout)
 
 
 @operator("GRU")
 def gru(
+    scope: Scope,
     x: Value,
     w: np.ndarray,
     r: np.ndarray,
@@ -163,11 +182,12 @@ def gru(
 ) -> tuple[Value, ...]:
     functions = (activations, activation_alpha, activation_beta)
     cells = _cells("gru", w, r, b, direction, hidden_size, *functions, clip=clip, reset_first=not linear_before_reset)
-    return _run(cells, x, lengths, [h], direction, layout)
+    return _run(scope, cells, x, lengths, [h], direction, layout)
 
 
 @operator("RNN")
 def rnn(
+    scope: Scope,
     x: Value,
     w: np.ndarray,
     r: np.ndarray,
@@ -184,4 +204,4 @@ def rnn(
     layout: Literal[0, 1] = 0,
 ) -> tuple[Value, ...]:
     cells = _cells("rnn", w, r, b, direction, hidden_size, activations, activation_alpha, activation_beta, clip=clip)
-    return _run(cells, x, lengths, [h], direction, layout)
+    return _run(scope, cells, x, lengths, [h], direction, layout)

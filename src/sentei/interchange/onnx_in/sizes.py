@@ -91,7 +91,7 @@ class Sizes:
             return value
         plain = [entry.top if isinstance(entry, Ratio) else entry for entry in entries.flat]
         if not any(isinstance(entry, Expr) for entry in plain):
-            numbers = [entry.top / entry.bottom if isinstance(entry, Ratio) else entry for entry in entries.flat]
+            numbers = [index.static(x.top) / x.bottom if isinstance(x, Ratio) else x for x in entries.flat]
             return self.graph.constant(np.reshape(numbers, entries.shape), value.dtype)
         return self.tensor(plain, entries.shape) if value.dtype == np.int64 else value
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -228,7 +228,8 @@ def resize(
     sample = partial(
         composite.sample_axis, rounding=nearest_mode, cubic=cubic_coeff_a, exclude_outside=bool(exclude_outside)
     )
-    for axis, target in zip(axes or range(x.rank), sizes or np.ravel(scales).tolist(), strict=True):
+    targets: list[Any] = sizes or ([] if scales is None else scales.ravel().tolist())
+    for axis, target in zip(axes or range(x.rank), targets, strict=True):
         old = x.shape[axis]
         new = target if sizes else _scaled(scope, old, target)
         if new == old and (sizes or target == 1):

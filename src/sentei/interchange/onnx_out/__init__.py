@@ -9,6 +9,8 @@ from sentei.atomic import write_atomically
 from sentei.errors import UnsupportedError
 from sentei.graph.ir import Graph
 from sentei.graph.passes import simplify
+from sentei.graph.quantise import is_quantised
+from sentei.graph.streaming import step_graph
 from sentei.interchange.equal_sizes import merge_equal_sizes
 from sentei.interchange.onnx_out.nodes import translate
 from sentei.interchange.onnx_out.writer import Writer
@@ -25,11 +27,9 @@ def write_onnx(graph: Graph, path: str | os.PathLike[str], *, state: bool = Fals
     With `state`, the file takes one chunk of a stream: each state is a further input, zeros at first, and its next
     value is a further output.
     """
-    if any(node.op == "quantise" for node in graph.nodes):
+    if is_quantised(graph):
         raise UnsupportedError("an int8 net cannot be written as ONNX: compile it in float32, or export it as C")
     if state:
-        from sentei.graph.streaming import step_graph
-
         graph = step_graph(graph, chunk=True).graph
     graph = simplify(merge_equal_sizes(graph))
     writer = Writer(graph)

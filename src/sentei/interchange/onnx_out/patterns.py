@@ -17,7 +17,7 @@ from sentei.graph.operators import FLOAT
 from sentei.interchange.onnx_out import layers
 from sentei.interchange.onnx_out.writer import Writer
 
-Found = dict[str, Any]  # by name: values, numbers, and "axes"
+Found = dict[str, Any]  # by name: values, numbers, "axes", and the "whole" match
 
 _REDUCTIONS = {"sum": "sum", "peak": "max"}
 _SYMMETRIC = ("add", "mul", "max", "min")
@@ -82,7 +82,7 @@ def _along_one_axis(op: str) -> Callable[[Writer, Found], str | None]:
 
 
 def _mean(writer: Writer, at: Found) -> str:
-    if at["x"].rank > 2 and at["axes"] == tuple(range(2, at["x"].rank)):
+    if at["x"].rank == 4 and at["axes"] == (2, 3):
         return writer.add("GlobalAveragePool", at["x"])
     return writer.add("ReduceMean", at["x"], axes=at["axes"])
 
@@ -128,6 +128,15 @@ def _average_pool(writer: Writer, at: Found) -> str | None:
     return y if math.isclose(factor, 1, rel_tol=2e-7) else writer.add("Mul", y, _number(factor))
 
 
+def _batch_norm(writer: Writer, at: Found) -> str | None:
+    x, scale, shift = at["x"], at["scale"], at["shift"]
+    channels = x.shape[1:2] + (1,) * (x.rank - 2)
+    if x.rank < 3 or any(each.data is None or each.shape != channels for each in (scale, shift)):
+        return None
+    mean, variance = np.zeros(channels[0], FLOAT), np.full(channels[0], 1 - 1e-5, FLOAT)  # 1 with the default epsilon
+    return writer.add("BatchNormalization", x, scale.data.ravel(), shift.data.ravel(), mean, variance)
+
+
 def _prelu(writer: Writer, at: Found) -> str | None:
     x, slope = at["x"], at["slope"]
     pairs = zip(slope.shape[::-1], x.shape[::-1], strict=False)
@@ -141,7 +150,8 @@ _SHIFTED = ("sub", "x", ("peak", "x"))
 _EXP = ("exp", _SHIFTED)
 _MASKED_EXP = ("exp", ("sub", "x", ("max", ("peak", "x"), float(np.finfo(FLOAT).min))))
 _CENTRED = ("sub", "x", ("mean", "x"))
-_NORMED = ("mul", _CENTRED, ("div", 1, ("sqrt", ("add", ("mean", ("mul", _CENTRED, _CENTRED)), "#eps"))))
+_DEVIATION = ("sqrt", ("add", ("mean", ("mul", _CENTRED, _CENTRED)), "#eps"))
+_NORMS = [("mul", _CENTRED, ("div", 1, _DEVIATION)), ("div", _CENTRED, _DEVIATION)]
 _NEGATIVE = ("less", "x", 0)
 
 
@@ -155,9 +165,11 @@ _PATTERNS: list[tuple[Any, Callable[[Writer, Found], str | None]]] = [
     (("sub", _SHIFTED, ("log", ("sum", _EXP))), _along_one_axis("LogSoftmax")),
     (("mul", ("matmul", _EXP, "v"), ("div", 1, ("sum", _EXP))), _attention),
     (("mul", ("matmul", _MASKED_EXP, "v"), ("div", 1, ("max", ("sum", _MASKED_EXP), 1))), _masked_attention),
-    (("add", ("mul", _NORMED, "scale"), "shift"), _layer_norm),
-    (("mul", _NORMED, "scale"), _layer_norm),
-    (_NORMED, _layer_norm),
+    *((("add", ("mul", norm, "scale"), "shift"), _layer_norm) for norm in _NORMS),
+    *((("mul", norm, "scale"), _layer_norm) for norm in _NORMS),
+    *((norm, _layer_norm) for norm in _NORMS),
+    (("add", ("mul", "x", "scale"), "shift"), _batch_norm),
+    (("reshape", ("transpose", ("reshape", ("conv", "x")))), lambda w, at: layers.conv_transpose(w, at["whole"])),
     (("mean", "x"), _mean),
     (("squeezed mean", "x"), lambda w, at: w.add("Squeeze", _mean(w, at), w.sizes(at["axes"]))),
     (("mul", "x", "#share"), _average_pool),
@@ -178,6 +190,6 @@ def recognise(writer: Writer, value: Value) -> str | None:
     if value.dtype != FLOAT:
         return None
     for pattern, write in _PATTERNS:
-        if (found := match(pattern, value)) and (name := write(writer, found)):
+        if (found := match(pattern, value, {"whole": value})) and (name := write(writer, found)):
             return name
     return None
