@@ -28,7 +28,7 @@ ORDER = [
     ["errors"],
 ]
 LEVEL = {package: level for level, packages in enumerate(ORDER) for package in packages}
-USE_TORCH = ("channels/", "adaptation/", "shrinking/", "interchange/torch_in/", "cli/")
+USE_TORCH = ("channels/", "adaptation/", "shrinking/", "interchange/torch_in/", "storage/models.py", "cli/")
 MODULES = [path.relative_to(ROOT).as_posix() for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 
 
