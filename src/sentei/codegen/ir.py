@@ -42,6 +42,7 @@ class Array:
     offset: Index = 0
     size: int = 0  # of a local array
     written: bool = False
+    streaming: bool = False  # every store is a whole, aligned vector, and bypasses the cache
 
 
 @dataclass(frozen=True)

@@ -244,6 +244,8 @@ class _StepWriter(Writer):
         type = _stored(value.type)
         (pointer, stride, count), align = access, f"align {type.dtype.itemsize}"
         text = f"{_type(type)} {self.convert(self.operand(value), value.type, type.dtype)}"
+        if pointer.array.streaming:
+            align = f"align {type.lanes * type.dtype.itemsize}, !nontemporal !{{i32 1}}"
         if not isinstance(count, int):
             name, address, mask = self.masked(access, type, "store", "scatter")
             self.call("void", name, text, address, mask)

@@ -1,24 +1,18 @@
-"""Writes the folder: a CMake, Arduino and PlatformIO library at once. It may hold several models.
+"""Writes the folder: a CMake, Arduino and PlatformIO library at once. It may hold several models."""
 
-A manifest records a hash of each file, so that a later export replaces only what sentei wrote and nobody changed.
-"""
-
-import hashlib
-import json
 import os
 import re
 from pathlib import Path
 
-from sentei.atomic import write_atomically
 from sentei.errors import SenteiError
 from sentei.graph.ir import Graph
 from sentei.targets.c.entries import entries_of
+from sentei.targets.c.files import Manifest, read_manifest, write_folder
 from sentei.targets.c.machines import machine_for
 from sentei.targets.c.self_test import print_self_test
 from sentei.targets.c.source import Source
 from sentei.targets.c.templating import render
 
-MANIFEST = ".sentei-export.json"
 # src/ goes on the include path, where a header of one of these names would hide the system's.
 _SYSTEM_HEADERS = re.compile(
     "arduino|assert|complex|ctype|endian|errno|features|fenv|float|inttypes|limits|locale|math|memory|newlib|pthread|"
@@ -40,8 +34,9 @@ def write_package(
     """Export for the shapes of `graph.example`. Nothing is written if anything would be lost."""
     check_name(name)
     machine, directory = machine_for(target), Path(directory)
-    models, hashes = _read_manifest(directory)
+    models, hashes = read_manifest(directory)
     for other in models:
+        check_name(other)
         if other != name and other.lower() == name.lower():
             raise SenteiError(f"{directory} holds the model {other!r}, whose macros would clash with {name!r}")
     models = sorted({*models, name})
@@ -57,46 +52,4 @@ def write_package(
         f"examples/{name}_main.c": render("example.c", **values),
         **{file: render(file, **values) for file in ("CMakeLists.txt", "library.properties", "library.json")},
     }
-    _write(directory, {file: text.encode() for file, text in files.items()}, models, hashes)
-
-
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()  # git may have changed the line endings
-
-
-def _read_manifest(directory: Path) -> tuple[list[str], dict[str, str]]:
-    path = directory / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-        models, hashes = list(manifest["models"]), dict(manifest["files"])
-    except FileNotFoundError:
-        return [], {}
-    except OSError as error:
-        raise SenteiError(f"cannot export to {directory}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise SenteiError(f"{path} is damaged, so the earlier export is not recognised: use another folder") from error
-    for name in models:
-        check_name(name)
-    return [name for name in models if (directory / "src" / f"{name}.c").exists()], hashes
-
-
-def _write(directory: Path, files: dict[str, bytes], models: list[str], hashes: dict[str, str]) -> None:
-    def is_foreign(file: str) -> bool:
-        path = directory / file
-        if not path.is_file():
-            return os.path.lexists(path)
-        return _hash(path.read_bytes()) not in (hashes.get(file), _hash(files[file]))
-
-    try:
-        foreign = ", ".join(filter(is_foreign, files))
-        if foreign:
-            problem = "files that sentei did not write, or that have been edited"
-            raise SenteiError(f"exporting to {directory} would overwrite {problem}: {foreign}")
-        for file in files:
-            (directory / file).parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SenteiError(f"cannot export to {directory}: {error.strerror}") from error
-    for file, data in files.items():
-        write_atomically(directory / file, data)
-    manifest = {"version": 1, "models": models, "files": hashes | {file: _hash(data) for file, data in files.items()}}
-    write_atomically(directory / MANIFEST, json.dumps(manifest, indent=2, sort_keys=True).encode() + b"\n")
+    write_folder(directory, files, Manifest(models, hashes))

@@ -14,6 +14,7 @@ _PYTHON = (
     "PyObject_Vectorcall",
     "PyTuple_GetItem",
     "PyTuple_Pack",
+    "PyTuple_Size",
     "PyErr_Clear",
     "PyErr_NoMemory",
     "PyErr_SetObject",
@@ -22,6 +23,7 @@ _PYTHON = (
     "PyMem_RawMalloc",
     "PyMem_RawFree",
     "Py_DecRef",
+    "Py_IncRef",
 )
 _NUMPY = {"PyArray_New": 93, "PyArray_GetPtr": 160}  # places in NumPy's table of functions, which its ABI fixes
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
@@ -46,8 +48,8 @@ def register_symbols() -> None:
         llvm.add_symbol(name, table[place])
 
 
-def builtin(address: int, context: tuple[Any, ...]) -> Callable[..., Any]:
+def builtin(address: int, context: tuple[Any, ...], name: str = "net", doc: str = "") -> Callable[..., Any]:
     """A built-in function whose code is at `address`. That code gets `context`, which lives as long as the function."""
-    definition = _MethodDef(b"net", address, _FASTCALL_WITH_KEYWORDS, None)
+    definition = _MethodDef(name.encode(), address, _FASTCALL_WITH_KEYWORDS, doc.encode())
     create = _function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return create(ctypes.addressof(definition), (*context, definition), None)  # type: ignore[no-any-return]

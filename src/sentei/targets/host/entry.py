@@ -5,6 +5,8 @@ the scratch memory, and runs the program. Any other call goes, with its argument
 or explains it. The built-in's `self` is a tuple: that function, the error class, then the message of each fault.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from sentei.codegen.index import Expr, Index, ceil_div, maximum, minimum, product, substitute, symbol, symbols, typical
@@ -17,8 +19,15 @@ from sentei.targets.host.processor import Processor
 
 LONGEST_AXIS = 2**31 - 1
 _BUFFER = "{ptr, ptr, i64, i64, i32, i32, ptr, ptr, ptr, ptr, ptr}"  # Py_buffer, part of the stable ABI
-_DATA, _ITEMSIZE, _RANK, _FORMAT, _SHAPE = 0, 3, 5, 6, 7
-_CONTIGUOUS_WITH_FORMAT = 0x38 | 0x04
+_FIELDS = {
+    "data": (0, "ptr"),
+    "bytes": (2, "i64"),
+    "itemsize": (3, "i64"),
+    "rank": (5, "i32"),
+    "format": (6, "ptr"),
+    "shape": (7, "ptr"),
+}
+CONTIGUOUS, WRITABLE = 0x38 | 0x04, 0x01  # requests for a buffer; the first also asks for its format
 _FORMATS = {"f": "f", "b": "?", "i": "bhilq"}  # the buffer format letters of each kind of dtype
 _STACK_BYTES = 16 << 10  # scratch up to this size needs no allocation
 _LONG_CALL = 1_000_000  # multiply-adds, some tens of microseconds: worth letting other threads run
@@ -90,34 +99,39 @@ class Entry(Writer):
             total = self.value(f"or i1 {total}, {condition}")
         return total
 
-    def take_input(self, place: int, dtype: np.dtype, shape: tuple[Index, ...]) -> str:
+    def take_buffer(self, place: int, dtype: np.dtype, request: int = CONTIGUOUS) -> Callable[[str], str]:
+        """Hold an argument's memory, if it has this dtype. Returns a reader of the fields in `_FIELDS`."""
         buffer = self.allocate(_BUFFER)
         argument = f"ptr {self.item('ptr', '%arguments', place)}"
-        failed = self.call("i32", "@PyObject_GetBuffer", argument, f"ptr {buffer}", f"i32 {_CONTIGUOUS_WITH_FORMAT}")
+        failed = self.call("i32", "@PyObject_GetBuffer", argument, f"ptr {buffer}", f"i32 {request}")
         self.reject_if(self.value(f"icmp ne i32 {failed}, 0"))
         self.buffers.append(buffer)
 
-        def field(type: str, number: int) -> str:
-            return self.value(
-                f"load {type}, ptr {self.value(f'getelementptr {_BUFFER}, ptr {buffer}, i32 0, i32 {number}')}"
-            )
+        def field(name: str) -> str:
+            number, type = _FIELDS[name]
+            address = self.value(f"getelementptr {_BUFFER}, ptr {buffer}, i32 0, i32 {number}")
+            return self.value(f"load {type}, ptr {address}")
 
         # Another byte order, or data that is not aligned, puts a prefix before the letter.
-        letter = self.item("i8", field("ptr", _FORMAT), 0)
+        letter = self.item("i8", field("format"), 0)
         known = self.any_of([self.value(f"icmp eq i8 {letter}, {ord(each)}") for each in _FORMATS[dtype.kind]])
-        wrong = [f"xor i1 {known}, true", f"icmp ne i64 {field('i64', _ITEMSIZE)}, {dtype.itemsize}"]
-        wrong.append(f"icmp ne i32 {field('i32', _RANK)}, {len(shape)}")
+        wrong = [f"xor i1 {known}, true", f"icmp ne i64 {field('itemsize')}, {dtype.itemsize}"]
         self.reject_if(self.any_of([self.value(each) for each in wrong]))
+        return field
+
+    def take_input(self, place: int, dtype: np.dtype, shape: tuple[Index, ...]) -> str:
+        field = self.take_buffer(place, dtype)
+        self.reject_if(self.value(f"icmp ne i32 {field('rank')}, {len(shape)}"))
         wrong = ["or i1 false, false"]
         for axis, size in enumerate(shape):
-            given = self.item("i64", field("ptr", _SHAPE), axis)
+            given = self.item("i64", field("shape"), axis)
             if isinstance(size, Expr) and not self.is_defined(str(size)):
                 self.define(str(size), given)
                 wrong.append(f"icmp ugt i64 {given}, {LONGEST_AXIS}")
             else:
                 wrong.append(f"icmp ne i64 {given}, {self.index(size)}")
         self.reject_if(self.any_of([self.value(each) for each in wrong]))
-        return field("ptr", _DATA)
+        return field("data")
 
     def integers(self, indices: tuple[Index, ...]) -> str:
         array = self.allocate(f"[{max(1, len(indices))} x i64]")
@@ -126,14 +140,18 @@ class Entry(Writer):
         return array
 
     def make_result(self, dtype: np.dtype, shape: tuple[Index, ...]) -> str:
-        arguments = [f"ptr inttoptr (i64 {id(np.ndarray)} to ptr)", f"i32 {len(shape)}", f"ptr {self.integers(shape)}"]
+        return self.make_array(dtype, len(shape), self.integers(shape), self.integers((0,) * len(shape)))
+
+    def make_array(self, dtype: np.dtype, rank: int | str, shape: str, zeros: str) -> str:
+        """Add to `results`, and return the data. `shape` and `zeros` each point to `rank` integers."""
+        arguments = [f"ptr inttoptr (i64 {id(np.ndarray)} to ptr)", f"i32 {rank}", f"ptr {shape}"]
         arguments += [f"i32 {dtype.num}", "ptr null", "ptr null", "i32 0", "i32 0", "ptr null"]
         result = self.call("ptr", "@PyArray_New", *arguments)
         with self.when(self.value(f"icmp eq ptr {result}, null")):
             self.release(self.results)
             self.do("ret ptr null")
         self.results.append(result)
-        return self.call("ptr", "@PyArray_GetPtr", f"ptr {result}", f"ptr {self.integers((0,) * len(shape))}")
+        return self.call("ptr", "@PyArray_GetPtr", f"ptr {result}", f"ptr {zeros}")
 
     def share(self, batch: str) -> Index | None:
         """How many items to run at a time, so that what passes between layers stays in the cache."""
