@@ -19,7 +19,9 @@ class Machine:
     load_runs: bool = False  # a load is quicker straight after another
     pairs: bool = False  # one vector instruction multiplies int16 and adds neighbouring products
     dsp: bool = False  # a scalar instruction does that, and others unpack bytes, saturate, and multiply 32 bits by 16
+    few_registers: bool = False  # most instructions reach only eight
     integer_tiles: tuple[tuple[int, int], ...] = ()  # where they differ from `tiles`
+    integer_unroll: int = 0  # and from `unroll`
 
 
 AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96, pairs=True)

@@ -38,7 +38,7 @@ def lookup(b: Builder, x: Value, table: np.ndarray, low: int, shift: int) -> Val
         x = saturate(b, x, span.bit_length() - 1)
     else:
         x = at_most(b, at_least(b, x, low), low + span - 1)
-    left, right = _neighbours(b, _shared(b, table), (x >> shift) - (low >> shift))
+    left, right = _neighbours(b, _shared(b, table), (x >> shift) + -(low >> shift))
     return left + (((right - left) * (x & (1 << shift) - 1)) >> shift)
 
 
@@ -59,8 +59,12 @@ def _neighbours(b: Builder, table: Pointer, place: Value) -> list[Value]:
     return [b.emit("gather", word, place, detail=table + i) for i in range(2)]
 
 
-def quantise(b: Builder, x: Value, bits: Value | int) -> Value:
+def quantise(b: Builder, x: Value, bits: Value) -> Value:
     """From the fields of the float, which needs no floating-point unit and is beyond the reach of -ffast-math."""
+    if b.machine.dsp:  # its conversion saturates by itself
+        gain = 2.0 ** (bits.detail + 1) if bits.op == "constant" else b.bitcast((bits + 128) << 23, FLOAT)
+        twice = b.emit("truncated", Type(INT32), x * gain)
+        return b.convert(saturate(b, (twice + (twice >> 31) + 1) >> 1, 16), INT16)
     word = b.bitcast(x, INT32)
     # Keep one bit more than is wanted, to round with. A shift of 6 or less saturates, and one of 24 or more gives 0.
     shift = at_most(b, at_least(b, (149 - bits) - ((word >> 23) & 0xFF), 6), 31)

@@ -85,7 +85,7 @@ def pack(
 
     The rows will be read in runs of `run` elements, or whole. No step spans two runs.
     """
-    numbers, lanes, (height, width) = format_for(b.machine, weight.dtype), b.machine.lanes, tile
+    numbers, lanes, (height, width) = format_for(b.machine, weight.dtype, tile[1]), b.machine.lanes, tile
     *outer, columns, depth = weight.shape
     run = run or depth or 1
     padding = [(0, 0)] * len(outer) + [(0, -columns % lanes)]
@@ -189,28 +189,24 @@ class _Tile:
         b, rows, panels, lanes = self.b, self.rows, self.panels, self.b.machine.lanes
         origin = rows.pointer + line * rows.outer[1]
         starts = [origin + (row(i) * rows.inner[1] + offset) for i in range(height) for offset in rows.window]
-        zero = b.constant(0, panels.numbers.sums, lanes)
+        numbers = panels.numbers
+        zero = b.constant(0, numbers.sums, lanes)
         initial = [zero if panels.bias is None else b.load(panels.bias + v.column, lanes) for v in vectors]
         # Too few sums would leave each multiply-add waiting for the one before, so the depth is dealt out among copies.
         size = len(starts) * len(vectors)
         copies = max(1, min(-(-b.machine.chains * 3 // 4 // size), typical(panels.steps) // 8))
         sums = [
-            [[b.variable("sum", zero if copy else start) for start in initial] for _ in starts]
-            for copy in range(copies)
+            [numbers.start(b, [zero] * len(vectors) if copy else initial) for _ in starts] for copy in range(copies)
         ]
         turn = itertools.cycle(sums)
         stride = rows.depth[-1][1] if rows.depth else 0
-        for offset, k, count in _steps(
-            b, rows.depth, panels.numbers.elements, max(1, b.machine.unroll // size), copies
-        ):
-            step = Step(
-                [start + offset for start in starts], stride, count, [v.weights + k * v.stride for v in vectors]
-            )
-            panels.numbers.accumulate(b, next(turn), step)
-        totals = [
-            [elementwise.combine(b, "add", [b.get(copy[i][v]) for copy in sums]) for v in range(len(vectors))]
-            for i in range(len(starts))
-        ]
+        for offset, k, count in _steps(b, rows.depth, numbers.elements, max(1, numbers.unroll // size), copies):
+            columns = [v.weights + k * v.stride for v in vectors]
+            numbers.accumulate(b, next(turn), Step([start + offset for start in starts], stride, count, columns))
+        totals = []
+        for i in range(len(starts)):
+            parts = zip(*(numbers.totals(b, copy[i]) for copy in sums), strict=True)
+            totals.append([elementwise.combine(b, "add", list(each)) for each in parts])
         self.finish(line, row, vectors, totals)
 
     def finish(

@@ -36,10 +36,11 @@ class Ports:
 
 def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
     steps, batch, features = ports.x.shape
-    most = b.machine.recurrent_rows
+    # On a small machine, integer sums have too few registers to gain from taking steps together.
+    most = 1 if b.machine.printed and cell.bits is not None else b.machine.recurrent_rows
     layer = _LAYERS[cell.kind](b, cell, minimum(batch, most), minimum(steps * batch, most))
-    # One sequence of plain floats can be read where it lies, which saves a small machine the copy and its memory.
-    in_place = b.machine.printed and batch == 1 and ports.x.strides[2] == 1 and ports.x.buffer.dtype.kind == "f"
+    # One sequence can be read where it lies, which saves a small machine the copy and its memory.
+    in_place = b.machine.printed and batch == 1 and ports.x.strides[2] == 1
     inputs = layer.numbers.table("inputs", minimum(steps * batch, most), static(features))
 
     first_h = ports.initial[0].buffer.data

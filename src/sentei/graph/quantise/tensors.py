@@ -42,7 +42,7 @@ class Tensors:
     def bits(self, value: Value) -> int | None:
         """The fraction bits that suit the calibrated range, unless the value was always zero."""
         peak = self.ranges[value].peak
-        return bits_for(2 * peak, 16) if peak else None
+        return min(bits_for(2 * peak, 16), 90) if peak else None
 
     def put(self, value: Value, number: Fixed) -> None:
         self.numbers[value] = number = replace(number, raw=self.new.lift(number.raw, INT32))

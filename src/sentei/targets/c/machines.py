@@ -10,9 +10,10 @@ PORTABLE = Machine("portable", 1, ((1, 4), (4, 4)), 1, 8, fused_multiply_add=Fal
 CORTEX_M4 = replace(PORTABLE, name="cortex-m4", tiles=((1, 8), (2, 8), (4, 4)), unroll=32, load_runs=True)
 CORTEX_M4 = replace(CORTEX_M4, recurrent_rows=2)  # two time steps share each load of an input weight
 # Integer sums share 14 registers with the weights, the activations and their pointers.
-CORTEX_M4 = replace(CORTEX_M4, dsp=True, integer_tiles=((1, 4), (4, 2)))
+CORTEX_M4 = replace(CORTEX_M4, dsp=True, integer_tiles=((1, 4), (4, 2)), integer_unroll=64)
 # Eight registers that most instructions can reach, and every float operation is a call.
 CORTEX_M0PLUS = replace(PORTABLE, name="cortex-m0plus", tiles=((1, 2), (4, 1)), unroll=8)
+CORTEX_M0PLUS = replace(CORTEX_M0PLUS, few_registers=True, integer_tiles=((1, 4), (4, 1)), integer_unroll=32)
 
 MACHINES = {machine.name: machine for machine in (PORTABLE, CORTEX_M4, CORTEX_M0PLUS)}
 

@@ -225,7 +225,9 @@ def _scratch_name(dtype: np.dtype) -> str:
     return "scratch" + _type_suffix(dtype)
 
 
-def _number(value: float) -> str:
+def _number(value: float | list[int]) -> str:
+    if isinstance(value, list):
+        return "{" + ", ".join(map(str, value)) + "}"
     text = str(value) if isinstance(value, int) else f"{np.float32(value)!s}f"
     return f"({text})" if value < 0 else text
 
