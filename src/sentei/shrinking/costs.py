@@ -1,30 +1,37 @@
 """What a model costs, as a function of the widths of its groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import nn
 
 from sentei.channels.coupling import FIXED, Coupling, Term, Units
+from sentei.channels.running import named_tensors
 from sentei.errors import SenteiError
 from sentei.report.records import Size
+from sentei.runtime.precision import PRECISIONS
 from sentei.shrinking.batches import Batch
+from sentei.shrinking.timing import PRICES, count_flash, count_time, read_layers
+from sentei.targets.host.processor import this_processor
 
 UNITS = {
     "params": "parameters",
     "macs": "MACs",
-    "flash": "bytes",
+    "flash": "estimated bytes",
     "host": "estimated ns",
     "cortex-m4": "estimated cycles",
 }
-WEIGHT_BYTES = {"float32": 4, "int16": 2, "int8": 1}
+
+OfWidths = Callable[[np.ndarray], np.ndarray]  # takes [cases, groups]
 
 
 def check_cost(name: str, precision: str) -> None:
-    if name not in UNITS:
+    if not isinstance(name, str) or name not in UNITS:
         raise SenteiError(f"unknown cost {name!r}; choose one of {', '.join(UNITS)}")
-    if precision not in WEIGHT_BYTES:
-        raise SenteiError(f"unknown precision {precision!r}; choose one of {', '.join(WEIGHT_BYTES)}")
+    if precision not in PRECISIONS:
+        raise SenteiError(f"unknown precision {precision!r}; choose one of {', '.join(PRECISIONS)}")
+    if name not in ("params", "macs") and (name, precision) not in PRICES:
+        raise SenteiError(f'precision="{precision}" is for the host; with cost="{name}" use "float32" or "int8"')
 
 
 class Cost:
@@ -33,31 +40,42 @@ class Cost:
     def __init__(self, name: str, precision: str, model: nn.Module, coupling: Coupling, example: Batch) -> None:
         self.coupling, self.samples = coupling, example.samples
         self.widths = np.array([len(group.units) for group in coupling.groups], dtype=np.int64)
-        if name == "params":
-            self._total = self._sum_of(coupling.param_terms)
-        else:
-            self._total = self._sum_of([Term(t.name, t.factor / self.samples, t.axes) for t in coupling.mac_terms])
+        self.prices = np.array(PRICES.get((name, precision), [1.0]))
+        self.counts = self._counter(name, model, example)  # gives [cases, prices]
 
     def __call__(self, widths: np.ndarray) -> np.ndarray:
-        return self._total(widths)
+        return (self.counts(widths) @ self.prices).round(3)
 
     def size(self) -> Size:
         macs = round(self.coupling.macs() / self.samples)
-        return Size(self.coupling.params(), macs, round(float(self(self.widths[None])[0]), 3))
+        return Size(self.coupling.params(), macs, float(self(self.widths[None])[0]))
 
-    def _length(self, units: Units | None, full: int) -> np.ndarray:
-        """An axis's length is `[*widths, 1] @ this`."""
-        if units is None:
-            return np.append(np.zeros(len(self.widths)), full)
-        counts = np.bincount(self.coupling.group_of[units[units != FIXED]], minlength=len(self.widths))
-        return np.append(counts / np.maximum(self.widths, 1), (units == FIXED).sum())
+    def _counter(self, name: str, model: nn.Module, example: Batch) -> OfWidths:
+        coupling = self.coupling
+        macs = self._sum_of([Term(term.name, term.factor / self.samples, term.axes) for term in coupling.mac_terms])
+        if name in ("params", "macs"):
+            total = macs if name == "macs" else self._sum_of(coupling.param_terms)
+            return lambda widths: total(widths)[:, None]
+        layers, axes = read_layers(model, example), coupling.axes | coupling.computed_axes
+        outputs, inputs = (self._lengths([(axes[x.name][axis], x.shape[axis]) for x in layers]) for axis in (0, 1))
+        if name == "flash":
+            tensors = named_tensors(model)
+            weights = self._sum_of([term for term in coupling.param_terms if tensors[term.name].dim() > 1])
+            return lambda widths: count_flash(layers, outputs(widths), weights(widths))
+        lanes = this_processor().machine.lanes if name == "host" else 1
+        return lambda widths: count_time(layers, outputs(widths), inputs(widths), macs(widths), lanes)
 
-    def _sum_of(self, terms: Sequence[Term]):
-        rank = max([len(term.axes) for term in terms], default=0)
-        lengths = np.zeros((len(self.widths) + 1, len(terms), rank))
-        lengths[-1] = 1
-        for index, term in enumerate(terms):
-            for axis, units in enumerate(term.axes):
-                lengths[:, index, axis] = self._length(units, 1)
+    def _lengths(self, axes: Sequence[tuple[Units | None, int]]) -> OfWidths:
+        """The lengths [cases, axes] of axes that are given by their units and their full length."""
+        slopes, fixed = np.zeros((len(self.widths), len(axes))), np.array([float(full) for _, full in axes])
+        for index, (units, _) in enumerate(axes):
+            if units is not None:
+                counts = np.bincount(self.coupling.group_of[units[units != FIXED]], minlength=len(self.widths))
+                slopes[:, index], fixed[index] = counts / np.maximum(self.widths, 1), (units == FIXED).sum()
+        return lambda widths: widths @ slopes + fixed
+
+    def _sum_of(self, terms: Sequence[Term]) -> OfWidths:
+        rank = max((len(term.axes) for term in terms), default=0)
+        lengths = self._lengths([(units, 1) for term in terms for units in (*term.axes, *[None] * rank)[:rank]])
         factors = np.array([term.factor for term in terms])
-        return lambda widths: (np.tensordot(widths, lengths[:-1], 1) + lengths[-1]).prod(2) @ factors
+        return lambda widths: lengths(widths).reshape(len(widths), len(terms), rank).prod(2) @ factors

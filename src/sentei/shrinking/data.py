@@ -23,6 +23,7 @@ from sentei.errors import SenteiError
 from sentei.shrinking.batches import Batch, BatchReader
 
 BATCH = 64  # samples in a training step, where the user has not batched the data
+PERMUTED = 2**21  # samples
 
 
 class Source:
@@ -96,12 +97,25 @@ class Source:
 
     def _indexed(self, size: int, generator: torch.Generator | None) -> Iterator[Any]:
         assert self.rows is not None
-        order = torch.arange(self.rows) if generator is None else torch.randperm(self.rows, generator=generator)
+        batches = _order(self.rows, size, generator)
+        rows = (row for batch in batches for row in batch.tolist())
         if isinstance(self.data, Dataset):
-            return _collate_by_shape((self.data[int(row)] for row in order), size)
+            return _collate_by_shape((self.data[row] for row in rows), size)
         if any(isinstance(column, list) for column in _columns(self.data)):
-            return _collate_by_shape((_take(self.data, int(row)) for row in order), size)
-        return (_take(self.data, order[start : start + size]) for start in range(0, self.rows, size))
+            return _collate_by_shape((_take(self.data, row) for row in rows), size)
+        return (_take(self.data, batch) for batch in batches)
+
+
+def _order(rows: int, size: int, generator: torch.Generator | None) -> Iterator[Tensor]:
+    """The rows of each batch. A set too large to hold a permutation of is drawn from with replacement."""
+    order = torch.randperm(rows, generator=generator) if generator and rows <= PERMUTED else None
+    for start in range(0, rows, size):
+        if order is not None:
+            yield order[start : start + size]
+        elif generator:
+            yield torch.randint(rows, (size,), generator=generator)
+        else:
+            yield torch.arange(start, min(start + size, rows))
 
 
 def _read_loader(loader: Any, seed: int) -> Iterator[Any]:

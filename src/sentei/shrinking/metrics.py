@@ -187,9 +187,9 @@ def _layout(pair: tuple[Any, Any]) -> list[torch.Size] | None:
 def _score_part(function: Callable[[Any, Any], Any], pairs: list[tuple[Any, Any]]) -> tuple[int, float, list[float]]:
     def call(pair: Any) -> float:
         value = function(*pair)
-        if np.size(value.detach().cpu() if isinstance(value, Tensor) else value) != 1 or value is None:
+        if value is None or (value.numel() if isinstance(value, Tensor) else np.size(value)) != 1:
             raise SenteiError(f"metric must return one number, not {value!r}")
-        return float(value)
+        return float(value.item() if hasattr(value, "item") else value)
 
     if _layout(pairs[0]) is None:
         return len(main_output(pairs[0][0])), call(pairs[0]), []

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._pytree import keystr, tree_any_only, tree_flatten_with_path, tree_map_only
 
 from sentei.errors import SenteiError
 
@@ -154,7 +154,7 @@ def read_objective(seen: list[tuple[Any, Any]], loss: Loss | None, wanted: str |
     flat = {path: torch.cat([o[path].flatten() for o in outputs if path in o]) for path in outputs[0]}
     values = next(iter(flat.values()))
     if values.isnan().any():
-        raise SenteiError("the model's outputs contain NaN on the training data; look for NaN in the inputs or weights")
+        raise SenteiError("the model's outputs contain NaN; look for NaN in its weights or in the validation data")
     variances = {path: float(v[v.isfinite()].var(correction=0).nan_to_num()) or 1.0 for path, v in flat.items()}
     variance = next(iter(variances.values()))
     bounded = bool(values.min() >= 0 and values.max() <= 1)
@@ -185,10 +185,14 @@ def read_objective(seen: list[tuple[Any, Any]], loss: Loss | None, wanted: str |
 
 
 def _check_user_loss(loss: Loss, outputs: Any, targets: Any) -> float:
-    value = loss(outputs, targets)
+    value = loss(
+        tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()).clone(), outputs), targets
+    )
     if not isinstance(value, Tensor):
         raise SenteiError(f"loss must return a tensor, not {type(value).__name__}")
-    return float(value.mean().nan_to_num(0.0, 0.0, 0.0))
+    if not value.requires_grad and tree_any_only(Tensor, torch.is_floating_point, outputs):
+        raise SenteiError("the loss has no gradient: compute it from the outputs with torch, and do not detach them")
+    return float(value.detach().mean().nan_to_num(0.0, 0.0, 0.0))
 
 
 def _read_unlabelled(output: Tensor, wanted: str | None) -> tuple[Kind, int]:

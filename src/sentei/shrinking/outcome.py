@@ -15,6 +15,7 @@ from sentei.shrinking.session import Session, Trial
 
 def conclude(session: Session, given: nn.Module, method: str, baseline: Score) -> Result[Any]:
     problem, ranks, best = session.problem, session.ranks, session.best
+    session.show(now=True, done=True)
     if best is not None and best.cost >= problem.before.cost and (session.goal.max_cost or 0) < problem.before.cost:
         best = None
     model = best.model if best else problem.original
@@ -53,7 +54,7 @@ def conclude(session: Session, given: nn.Module, method: str, baseline: Score) -
         seconds=time.monotonic() - session.started,
         seed=problem.seed,
     )
-    return Result(_as_given(model, given), run)
+    return Result(_as_given(model, given), run, problem.calibration)
 
 
 def _verdict(session: Session, best: Trial | None, score: Score) -> tuple[bool, str]:

@@ -1,25 +1,27 @@
 """The user's model, data and measures: everything that is fixed for a run, and what can be asked of a candidate."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 import sentei
 from sentei.channels import trace
-from sentei.channels.running import Inputs, copy_model
+from sentei.channels.running import Inputs, copy_model, tensors_in
 from sentei.errors import SenteiError
 from sentei.shrinking.batches import Batch, BatchReader
 from sentei.shrinking.costs import Cost
 from sentei.shrinking.data import Source
 from sentei.shrinking.isolation import seeded
 from sentei.shrinking.metrics import Estimate, MetricChoice, choose_metric, wanted_task
-from sentei.shrinking.objective import Loss, read_objective
+from sentei.shrinking.objective import Loss, main_output, read_objective
 from sentei.shrinking.taps import weights_by_name
 
 SAMPLE_MACS = 4e9  # the work of one pass over the samples that guide a cut
@@ -52,8 +54,9 @@ class Problem:
         self._costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
         wanted = wanted_task(metric)
         with seeded(seed, self.device):
-            self.example = next(self.train.forever(size=4))
-            seen = [(self._first_outputs(b), b.targets) for b in itertools.islice(self.train.once(shuffle=True), 8)]
+            self.example = next(self.sound(self.train.forever(size=4)))
+            first = itertools.islice(self.sound(self.train.once(shuffle=True)), 8)
+            seen = [(self._first_outputs(batch), batch.targets) for batch in first]
             self.objective = read_objective(seen, loss, wanted)
             # The training data may lack the labels that the validation data has.
             judged = [(self._first_outputs(b), b.targets) for b in itertools.islice(self.val.once(shuffle=True), 8)]
@@ -76,6 +79,22 @@ class Problem:
         """The original's outputs."""
         return batch.feed(self.original)
 
+    def sound(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Skip training batches whose inputs give the original NaN: one would spoil BatchNorm's statistics for good."""
+        skipped, found = 0, False
+        for batch in batches:
+            finite = all(
+                math.isfinite(t.sum()) for t in tensors_in((batch.args, batch.kwargs)) if t.is_floating_point()
+            )
+            if finite or not main_output(self._first_outputs(batch)).isnan().any():
+                skipped, found = 0, True
+                yield batch
+            elif (skipped := skipped + 1) == 200:
+                found = False
+                break
+        if not found:
+            raise SenteiError("nearly every batch of train has NaN or infinity in its inputs")
+
     def cost_of(self, model: nn.Module) -> Cost:
         """The model's groups and cost. They are remembered, so change a model's structure only in a copy."""
         if model not in self._costs:
@@ -89,43 +108,43 @@ class Problem:
         size = max(min(self.batch_size, wanted // 8, (self.train.rows or wanted) // 8), 8)
         batches: list[Batch] = []
         samples = held = 0
-        for batch in self.train.once(size, shuffle=True):
-            inputs = [leaf for leaf in tree_leaves((batch.args, batch.kwargs)) if isinstance(leaf, Tensor)]
-            if all(leaf.isfinite().all() for leaf in inputs if leaf.layout == torch.strided and not leaf.isinf().any()):
-                batches.append(batch)
-                samples, held = samples + batch.samples, held + sum(4 * leaf.numel() for leaf in inputs)
+        for batch in self.sound(self.train.once(size, shuffle=True)):
+            batches.append(batch)
+            samples += batch.samples
+            held += sum(4 * tensor.numel() for tensor in tensors_in((batch.args, batch.kwargs, batch.targets)))
             if (samples >= wanted or held >= SAMPLE_BYTES or len(batches) >= 512) and len(batches) > 1:
                 break
-        if not batches:
-            raise SenteiError("every batch of the training data contains NaN")
         return batches
 
     def evaluate(self, model: nn.Module, source: Source, precision: str = "float32") -> Estimate:
         """The model's score. Every call sees the same batches in the same order, so scores can be compared in pairs."""
+        run = model.eval() if precision == "float32" else self._compiled(model, precision)
         with seeded(self.seed, self.device), torch.no_grad():
-            run = model.eval() if precision == "float32" else self._compiled(model, precision)
-            with seeded(self.seed, self.device):
-                return self.metric.measure(self._pairs(run, source))
+            return self.metric.measure(self._pairs(run, source))
 
     def _pairs(self, run: Any, source: Source) -> Iterator[tuple[Any, Any]]:
         for batch in source.once(self.batch_size):
             yield batch.feed(run), batch.targets if self.metric.objective.labelled else self.taught(batch)
 
+    @cached_property
+    def calibration(self) -> list[tuple[Any, ...]] | None:
+        """The inputs that set the scales of every int8 candidate."""
+        if self.precision != "int8":
+            return None
+        with seeded(self.seed, self.device):
+            return [self._for_net(batch) for batch in self.sample()[:16]]
+
+    def _for_net(self, batch: Batch) -> tuple[Any, ...]:
+        ordered = self.train.reader.in_order(batch)
+        return tree_map_only(Tensor, lambda t: t.to("cpu", torch.float32 if t.is_floating_point() else None), ordered)
+
     def _compiled(self, model: nn.Module, precision: str) -> Any:
         """The model as it will be deployed, with tensors in and out."""
         model = copy_model(model).to("cpu", torch.float32).eval()
-
-        def arguments(batch: Batch) -> tuple[Any, ...]:
-            ordered = self.train.reader.in_order(batch)
-            return tree_map_only(
-                Tensor, lambda t: t.to("cpu", torch.float32 if t.is_floating_point() else None), ordered
-            )
-
-        calibration = [arguments(batch) for batch in self.sample()[:8]] if precision == "int8" else None
-        net = sentei.compile(model, arguments(self.example), precision=precision, calibration=calibration)
+        net = sentei.compile(model, self._for_net(self.example), precision=precision, calibration=self.calibration)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            inputs = tree_map_only(Tensor, Tensor.numpy, arguments(Batch(args, kwargs, None, 0)))
+            inputs = tree_map_only(Tensor, Tensor.numpy, self._for_net(Batch(args, kwargs, None, 0)))
             return tree_map_only(np.ndarray, lambda array: torch.tensor(array, device=self.device), net(*inputs))
 
         return run

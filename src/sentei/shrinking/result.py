@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 from sentei.channels.running import Model
 from sentei.report import Figure, as_html, as_text, write_report
@@ -16,6 +16,7 @@ class Result(Generic[Model]):
 
     model: Model
     run: Run
+    calibration: list[tuple[Any, ...]] | None = None  # with precision="int8": what the scored net was compiled with
 
     @property
     def baseline(self) -> float:

@@ -115,7 +115,7 @@ class Session:
 
             model.load_state_dict(start)
             with seeded(seed + self.ranks.rank, problem.device):
-                batches = problem.train.forever(self.ranks.rank, self.ranks.world)
+                batches = problem.sound(problem.train.forever(self.ranks.rank, self.ranks.world))
                 finite = run_steps(model, batches, count, loss, training, rate, self.ranks, problem.frozen, after_step)
             return self.ranks.decide(lambda: held(model)) if finite else math.inf
 
@@ -155,11 +155,11 @@ class Session:
 
         return other is None or rank(trial) < rank(other)
 
-    def show(self, now: bool = False) -> None:
+    def show(self, now: bool = False, done: bool = False) -> None:
         clock = time.monotonic()
         if self.progress is not None and self.ranks.rank == 0 and (now or clock - self._shown > 0.2):
-            self._shown, seconds, done = clock, clock - self.started, self.spent - self._resumed
-            left = seconds * self.left / done if done > 0.02 * self.budget else None
+            self._shown, seconds, taken = clock, clock - self.started, self.spent - self._resumed
+            left = 0.0 if done else seconds * self.left / taken if taken > 0.02 * self.budget else None
             self.progress(Progress(self._stage, self.spent, self.budget, seconds, left, tuple(self.rounds)))
 
     def _resume(self) -> Trial | None:

@@ -30,9 +30,9 @@ class Training:
     optimizer: Literal["soap", "adam", "sgd"] = "soap"
     rate: float | None = None
     l2: float = 0.0
-    betas: tuple[float, float] = (0.9, 0.99)
+    betas: tuple[float, float] = (0.85, 0.95)
     eps: float = 1e-8
-    decay: float = 0.8
+    decay: float = 1.0
     distil: bool = True
 
     def __post_init__(self) -> None:
@@ -72,6 +72,10 @@ def run_steps(
         for number in range(steps):
             batch = next(batches)
             value = loss(batch.feed(wrapped), batch)
+            if not value.requires_grad:
+                raise SenteiError(
+                    "the outputs have no gradient: the model's forward must not detach them or use no_grad"
+                )
             value.backward()
             gradients = _dense_gradients(parameters)
             # The gradients are averaged over the ranks, so all of them take the same branch here.
