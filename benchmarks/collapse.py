@@ -6,7 +6,7 @@ the run has no limit on the score, so the table shows all that died and what it 
 """
 
 import argparse
-from functools import partial
+from collections.abc import Callable, Sequence
 from statistics import mean
 
 import torch
@@ -15,10 +15,11 @@ from tasks import TASKS, ResidualCNN, Task, accuracy, count_parameters
 from torch import Tensor, nn
 
 import sentei
+from sentei.adaptation.records import KINDS
 from sentei.shrinking import Collapse
 
 
-def mlp(widths: tuple[int, int], *between: type[nn.Module]) -> nn.Module:
+def mlp(widths: Sequence[int], *between: type[nn.Module]) -> nn.Module:
     """Two hidden layers, each followed by the given modules."""
     layers: list[nn.Module] = [nn.Flatten()]
     for inputs, width in zip((196, widths[0]), widths, strict=True):
@@ -26,7 +27,7 @@ def mlp(widths: tuple[int, int], *between: type[nn.Module]) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(widths[1], 10))
 
 
-def bare_first_layer(widths: tuple[int, int]) -> nn.Module:
+def bare_first_layer(widths: Sequence[int]) -> nn.Module:
     model = mlp(widths, nn.ReLU)
     del model[2]
     return model
@@ -41,7 +42,7 @@ class EarlyReluCNN(ResidualCNN):
         return self.head(self.down_norm(F.relu(self.down(x))).mean((2, 3)))
 
 
-def on_mlp(name: str, build: object) -> Task:
+def on_mlp(name: str, build: Callable[[Sequence[int]], nn.Module]) -> Task:
     return Task(name, build, (256, 128), (1, 14, 14), 6000, 3e-3)
 
 
@@ -59,9 +60,10 @@ def measure(task: Task, seed: int, adapted: bool, default: bool) -> tuple[float,
     """The share of the parameters removed, and the test accuracy before and after."""
     train, val, test = task.data()
     model = task.original(seed)
-    settings = partial(Collapse) if adapted else partial(Collapse, edits=())
-    options = {"method": settings()} if default else {"method": settings(cycles=1, restore="never"), "keep": 1e-3}
-    small = sentei.shrink(model, train, val, seed=seed, progress=False, **options).model
+    edits = KINDS if adapted else ()
+    method = Collapse(edits) if default else Collapse(edits, cycles=1, restore="never")
+    goal = {} if default else {"keep": 1e-3, "steps": 8400}  # a round of 6,000, and 1,200 of retraining if it is behind
+    small = sentei.shrink(model, train, val, method=method, seed=seed, progress=False, **goal).model
     return 1 - count_parameters(small) / count_parameters(model), accuracy(model, test), accuracy(small, test)
 
 

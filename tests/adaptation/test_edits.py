@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import zoo
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from sentei import SenteiError, adapt, restore
 from sentei.adaptation import apply_edits, find_edits, list_edits
@@ -220,6 +221,25 @@ def test_an_activation_shared_with_a_training_only_head():
     adapted = adapt(model, X)
     assert_close(adapted(X), model.head(model.bn(model.a(X)).relu()))
     assert_close(adapted.train()(X)[1], model.b(X).relu())
+
+
+def test_no_rule_is_put_where_gradient_checkpointing_would_lose_it():
+    class Checkpointed(Written):
+        saving = True
+
+        def forward(self, x):
+            def block(x):
+                return torch.tanh(self.a(x))
+
+            return self.out(checkpoint(block, x, use_reentrant=False) if self.training and self.saving else block(x))
+
+    model = Checkpointed()
+    assert find_edits(model, X) == []
+    model.saving = False
+    adapted = adapt(model, X).train()
+    adapted.saving = True
+    with pytest.raises(SenteiError, match="not a closure"):
+        adapted(X)
 
 
 @pytest.mark.parametrize(

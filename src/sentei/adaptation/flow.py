@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from sentei.channels.activations import ACTIVATIONS
 from sentei.channels.running import Inputs, copy_model, named_tensors, repeatable, tensors_in
-from sentei.channels.sites import SiteFinder, Visit
+from sentei.channels.sites import Site, SiteFinder, Visit
 
 SAMPLE = 4096  # values kept from each tensor, for comparing activations
 
@@ -74,6 +74,7 @@ class Flow:
     """
 
     nodes: list[Node] = field(default_factory=list)
+    replayed: set[Site] = field(default_factory=set)
     visits: list[tuple[Visit, Node | None]] = field(default_factory=list)
     calls: dict[str, list[tuple[Node | None, bool]]] = field(default_factory=dict)
 
@@ -102,7 +103,7 @@ def watch(model: nn.Module, inputs: Inputs, training: bool) -> Flow:
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, finder: SiteFinder) -> None:
         super().__init__()
-        self.flow, self.finder = Flow(), finder
+        self.flow, self.finder = Flow(replayed=finder.replayed), finder
         self.made_by: dict[int, tuple[weakref.ref, Node]] = {}
         self.parameters = {id(t): name for name, t in named_tensors(model).items() if isinstance(t, nn.Parameter)}
         self.running: list[tuple[str, int]] = [("", 0)]

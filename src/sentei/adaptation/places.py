@@ -21,7 +21,8 @@ class Places:
             if isinstance(m, _FUSED)
             for path, _ in m.named_modules(prefix=root)
         }
-        self._edited = {rule.site for rule in rules_of(model) if any(c.replace or c.after for c in rule.changes)}
+        self._barred = {rule.site for rule in rules_of(model) if any(c.replace or c.after for c in rule.changes)}
+        self._barred.update(*(flow.replayed for flow in flows))
         self._visits = defaultdict(list)
         for flow in flows:
             for visit, node in flow.visits:
@@ -29,7 +30,7 @@ class Places:
 
     def of(self, node: Node, instead: bool) -> Place | None:
         """The place, if any, of every call like this one, for an activation `instead` of it or after it."""
-        if node.visit is None or node.visit.site in self._edited:
+        if node.visit is None or node.visit.site in self._barred:
             return None
         calls = [call for flow in self._flows for call in flow.calls.get(node.module, ())]
         if node.module not in self._fused and all(

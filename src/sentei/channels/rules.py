@@ -148,6 +148,7 @@ class _Applier(TorchFunctionMode):
     def __init__(self, module: nn.Module, method: str, entry: FrameType) -> None:
         super().__init__()
         self.module, self.method = module, method
+        self.needs_gradients = torch.is_grad_enabled()
         self.entry: FrameType | None = entry
         self.rules: dict[str, dict[Call, tuple[Change, ...]]] = vars(module)[_RULES][method]
         self.visits: Counter[tuple[str, Call]] = Counter()
@@ -155,7 +156,7 @@ class _Applier(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         op = getattr(func, "__name__", "")
-        call = self._current_call() if op in self.rules and _innermost.get() is self else None
+        call = self._current_call(op) if op in self.rules and _innermost.get() is self else None
         if call is None or call not in self.rules[op]:
             return func(*args, **kwargs)
         changes = self.rules[op][call]
@@ -163,7 +164,7 @@ class _Applier(TorchFunctionMode):
         self.visits[op, call] += 1
         return change.run(func, args, kwargs)
 
-    def _current_call(self) -> Call | None:
+    def _current_call(self, op: str) -> Call | None:
         frames = []
         frame = sys._getframe(2)
         while frame is not self.entry:
@@ -174,7 +175,12 @@ class _Applier(TorchFunctionMode):
         caller = find_caller(frames)
         if caller is None:
             return NO_CALL
-        return caller.call if caller.module is self.module and caller.method == self.method else None
+        if caller.module is not self.module or caller.method != self.method:
+            return None
+        if caller.is_replayed and caller.call in self.rules[op] and self.needs_gradients:
+            site = Site(type(self.module).__name__, self.method, caller.call, op)
+            raise UnsupportedError(f"sentei changed {site}, so checkpoint a method or module around it, not a closure")
+        return caller.call
 
     def check_cycles(self) -> None:
         for (op, call), count in self.visits.items():

@@ -71,6 +71,7 @@ class Caller:
     method: str
     call: Call | None
     frame: FrameType
+    is_replayed: bool  # gradient checkpointing will run the operator again, outside the method and its rules
 
 
 class SiteFinder:
@@ -79,6 +80,7 @@ class SiteFinder:
     def __init__(self, model: nn.Module) -> None:
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._visits: Counter[tuple[Site, object]] = Counter()
+        self.replayed: set[Site] = set()  # seen under gradient checkpointing, where no rule can hold
         self._boundary = {id(frame): frame for frame in _frames(sys._getframe(1))}
 
     def visit(self, op: str) -> Visit | None:
@@ -98,6 +100,9 @@ class SiteFinder:
             return None
         else:
             site, run = Site(self._paths[id(caller.module)], caller.method, caller.call, op), caller.frame
+            if caller.is_replayed:
+                self.replayed.add(site)
+                return None
         self._visits[site, run] += 1
         return Visit(site, run, self._visits[site, run] - 1)
 
@@ -114,7 +119,8 @@ def find_caller(frames: list[FrameType]) -> Caller | None:
             continue
         table = _call_table(code)
         inner = next(f for f in frames[: depth + 1] if f.f_code in table)  # a comprehension has a frame of its own
-        return Caller(module, method, table[inner.f_code][inner.f_lasti // 2], frame)
+        replayed = any(f.f_globals.get("__name__") == "torch.utils.checkpoint" for f in frames[:depth])
+        return Caller(module, method, table[inner.f_code][inner.f_lasti // 2], frame, replayed)
     return None
 
 

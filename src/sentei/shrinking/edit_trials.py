@@ -1,7 +1,7 @@
-"""The activation edits of `method="auto"`: each kind is tried against the plain model, and stays only if it wins.
+"""The activation edits of `method="auto"`: they are tried against the plain model, and stay only if they win.
 
-Both are cut to the same cost and trained for the same steps, so an edit that saves time is paid in channels, and one
-comparison of scores settles both ways of winning.
+Both sides are cut to the same cost and trained for the same steps. An edit that saves time is thus paid in channels,
+and one comparison of scores settles both ways of winning.
 """
 
 from collections.abc import Iterator
@@ -11,37 +11,40 @@ from typing import Any
 from torch import nn
 
 from sentei.adaptation import Edit, apply_edits, find_edits, list_edits
-from sentei.channels.running import Inputs, copy_model
+from sentei.channels.running import Inputs
 from sentei.report.records import EditRecord
+from sentei.shrinking.goals import CONFIDENCE
 from sentei.shrinking.search import search
 from sentei.shrinking.session import Session, Trial
 
 TIMED = ("host", "cortex-m4")
-SHARE = 0.1  # of the budget, for each side of a comparison
-FEWEST_STEPS = 200  # for an edit that saves nothing: with fewer it cannot make up for the harm that it does at first
-SAVING = 0.98  # an edit saves time if the cost falls below this share
+TIME_SHARE = 0.1  # of the budget, for each side when edits save time
+SCORE_SHARE = 0.04  # and when they save nothing: those seldom win
+FEWEST_STEPS = 100  # for the latter: with fewer they cannot make up for the harm that they do at first
+SAVING = 0.98  # edits save time if the cost falls below this share
 TRIAL_SIZE = 0.25  # of the cost, where the goal names no size
 
 
 def search_with_edits(session: Session) -> None:
     """Choose the edits, then search as `method="reconstruct"` does."""
-    original, steps = session.problem.original, int(SHARE * session.left)
-    rivals = _rival_sets(session, steps)
-    if not rivals:
-        search(session, original, session.left)
-        return
+    problem, budget = session.problem, session.left
+    start, steps = problem.original, int(SCORE_SHARE * budget)
+    wanted = problem.cost_name in TIMED or steps >= FEWEST_STEPS
+    edits = possible_edits(session) if wanted and (session.goal.max_cost or 0) < problem.before.cost else []
     with recording_edits(session) as tried:
-        cost = session.goal.max_cost or TRIAL_SIZE * session.problem.before.cost
-        start, winner = original, _attempt(session, "cut", original, cost, steps)
-        for edits in rivals:
-            tried += edits
-            edited = apply_edits(start, edits, gain=True)
-            names = ", ".join(dict.fromkeys(f"{edit.kind} {edit.new}" for edit in edits))
-            trial = _attempt(session, f"{names}, cut", edited, cost, steps, eligible=False)
-            if _wins(session, trial, winner, cost):
-                start, winner = edited, trial
-                session.best = trial if trial.passed and session.better(trial, session.best) else session.best
-        _go_on(session, start, winner)
+        reshaping = [edit for edit in edits if edit.kind != "replace"]
+        if reshaping and steps >= FEWEST_STEPS:
+            tried += reshaping
+            start = _keep_if_it_scores(session, start, reshaping, steps)
+        hard = [edit for edit in edits if edit.kind == "replace"]
+        if (
+            hard
+            and problem.cost_name in TIMED
+            and _cost(session, apply_edits(start, hard)) < SAVING * _cost(session, start)
+        ):
+            tried += hard
+            start = _keep_if_it_pays(session, start, hard, int(TIME_SHARE * budget))
+        search(session, start, session.left)
 
 
 def possible_edits(session: Session, **options: Any) -> list[Edit]:
@@ -64,35 +67,41 @@ def recording_edits(session: Session) -> Iterator[list[Edit]]:
         session.edits += [EditRecord(edit.kind, edit.layer, str(edit), edit in kept) for edit in dict.fromkeys(tried)]
 
 
-def _rival_sets(session: Session, steps: int) -> list[list[Edit]]:
-    """The sets of edits that are worth their steps: those that save time, and those that change the model's form."""
-    problem, timed = session.problem, session.problem.cost_name in TIMED
-    if (session.goal.max_cost or 0) >= problem.before.cost or not (timed or steps >= FEWEST_STEPS):
-        return []
-    edits = possible_edits(session)
-    hard = [edit for edit in edits if edit.kind == "replace" and timed]
-    if hard and problem.cost_of(apply_edits(problem.original, hard)).size().cost > SAVING * problem.before.cost:
-        hard = []
-    reshaping = [edit for edit in edits if edit.kind != "replace" and steps >= FEWEST_STEPS]
-    return [edits for edits in (hard, reshaping) if edits]
+def _keep_if_it_scores(session: Session, model: nn.Module, edits: list[Edit], steps: int) -> nn.Module:
+    """The edited model if it beats both the original and the plain cut by more than the noise, or else `model`."""
+    edited = apply_edits(model, edits, gain=True)
+    trial = _attempt(session, edited, edits, steps)
+    if not _clearly_better(session, trial.model, model):  # then the plain side is not worth its steps
+        return model
+    return edited if _clearly_better(session, trial.model, _attempt(session, model, [], steps).model) else model
 
 
-def _attempt(session: Session, action: str, model: nn.Module, cost: float, steps: int, eligible: bool = True) -> Trial:
-    action += f" to {cost / session.problem.before.cost:.1%}" + (" and retrain" if steps else "")
-    return session.attempt(action, lambda: session.train(session.cut(model, cost), steps), eligible)
+def _keep_if_it_pays(session: Session, model: nn.Module, edits: list[Edit], steps: int) -> nn.Module:
+    """Whichever of the edited model and `model` scores better at the same cost."""
+    edited = apply_edits(model, edits, gain=True)
+    trials = _attempt(session, model, [], steps), _attempt(session, edited, edits, steps)
+    plain, ours = ((-max(t.cost, _size(session)), session.bar.sign * t.record.score) for t in trials)
+    return edited if ours > plain and trials[1].record.verdict != "diverged" else model
 
 
-def _wins(session: Session, trial: Trial, other: Trial, cost: float) -> bool:
-    """It must reach the size if the other does, and score better, unless it alone reaches the size."""
-    if (trial.cost <= cost) != (other.cost <= cost):
-        return trial.cost <= cost and trial.passed
-    return session.bar.sign * (trial.record.score - other.record.score) > 0
+def _attempt(session: Session, model: nn.Module, edits: list[Edit], steps: int) -> Trial:
+    """A short trial. The search that follows does the winner justice, so an edited one cannot become the result."""
+    names = "".join(dict.fromkeys(f"{edit.kind} ({edit.new}), " for edit in edits))
+    action = f"{names}cut to {_size(session) / session.problem.before.cost:.1%}" + (" and retrain" if steps else "")
+    return session.attempt(action, lambda: session.train(session.cut(model, _size(session)), steps), not edits)
 
 
-def _go_on(session: Session, start: nn.Module, winner: Trial) -> None:
-    """Spend the remaining steps, building on the winner's training where its size allows."""
-    if session.goal.max_cost is not None and winner.passed:
-        if session.left:
-            session.attempt("retrain", lambda: session.train(copy_model(winner.model), session.left))
-    else:
-        search(session, winner.model if winner.passed and winner.record.steps else start, session.left)
+def _size(session: Session) -> float:
+    return session.goal.max_cost or TRIAL_SIZE * session.problem.before.cost
+
+
+def _cost(session: Session, model: nn.Module) -> float:
+    return session.problem.cost_of(model).size().cost
+
+
+def _clearly_better(session: Session, model: nn.Module, other: nn.Module) -> bool:
+    def compare() -> bool:
+        ours, theirs = (session.problem.evaluate(m, session.problem.val) for m in (model, other))
+        return session.bar.sign * (ours.value - theirs.value) > CONFIDENCE * ours.error(theirs)
+
+    return session.ranks.decide(compare)
