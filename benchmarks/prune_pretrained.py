@@ -3,7 +3,7 @@
     python benchmarks/prune_pretrained.py
 
 Trained models have few dead channels, so a quarter of the hidden channels, feed-forward units and attention heads are
-zeroed first. Each model runs on one thread in a process of its own, whose peak memory includes PyTorch and the original.
+zeroed first. Each model runs on one thread in its own process, whose peak memory includes PyTorch and the original.
 """
 
 import multiprocessing
@@ -62,9 +62,9 @@ def zero_a_quarter(model):
             parameter[quarter(len(parameter))] = 0
             left[name] *= 3 / 4
         elif path.endswith(("q_lin", "k_lin", "query", "key", "q_proj", "k_proj")):
-            left[name] *= 3 / 4
-        elif isinstance(layer, nn.Linear) and kind == "weight" and (".layer" in path or path == "classifier.1"):
-            left[name] *= 3 / 4
+            left[name] *= 3 / 4  # the rest of a dead head
+        elif isinstance(layer, nn.Linear) and (".layer" in path or path == "classifier.1"):
+            left[name] *= 3 / 4 if kind == "weight" else 1  # it only reads dead channels
     return round(sum(left.values()))
 
 

@@ -157,34 +157,59 @@ CASES = {
     # Layers.
     "conv1d": (lambda: (S(C1(3, 8, 3, stride=2), nn.PReLU(8), C1(8, 2, 3, padding="same")), signal), {"0": 8}),
     "conv3d": (lambda: (S(nn.Conv3d(3, 8, 2), nn.BatchNorm3d(8), nn.Conv3d(8, 2, 1)), volume), {"0": 8}),
-    "reflect_padding": (lambda: convolved(lambda m, h: m.b(h), b=C2(8, 8, 3, 1, 1, padding_mode="reflect")), {**A8, "b": 8}),
+    "reflect_padding": (
+        lambda: convolved(lambda m, h: m.b(h), b=C2(8, 8, 3, 1, 1, padding_mode="reflect")),
+        {**A8, "b": 8},
+    ),
     "grouped": (lambda: convolved(lambda m, h: m.b(h), 12, b=C2(8, 12, 3, groups=2)), {"a": 4, "b": 6}),
     "depthwise_doubling": (lambda: convolved(lambda m, h: m.b(h), 16, b=C2(8, 16, 3, groups=8)), A8),
     "depthwise_functional": (lambda: convolved(lambda m, h: F.conv2d(h, m.w, groups=8), w=torch.randn(8, 1, 3, 3)), A8),
-    "transposed_grouped": (lambda: convolved(lambda m, h: m.b(h), 6, b=nn.ConvTranspose2d(8, 6, 2, 2, groups=2)), {"a": 4, "b": 3}),
+    "transposed_grouped": (
+        lambda: convolved(lambda m, h: m.b(h), 6, b=nn.ConvTranspose2d(8, 6, 2, 2, groups=2)),
+        {"a": 4, "b": 3},
+    ),
     "transposed_depthwise": (lambda: convolved(lambda m, h: m.b(h), b=nn.ConvTranspose2d(8, 8, 2, 2, groups=8)), A8),
     "bilinear": (lambda: between(lambda m, h: m.b(h, h.tanh()), out=7, b=nn.Bilinear(12, 12, 7)), {**A12, "b": 7}),
     "embedding": (lambda: (S(nn.Embedding(20, 8, padding_idx=0), L(8, 4)), tokens), {"0": 8}),
     "embedding_bag": (lambda: (S(nn.EmbeddingBag(20, 8), L(8, 4)), tokens), {"0": 8}),
     "called_twice": (lambda: between(lambda m, h: m.b(m.b(h).relu()), b=L(12, 12)), A12),
     "tied_transpose": (lambda: (Net(lambda m, x: F.linear(m.a(x).relu(), m.a.weight.t()), a=L(6, 12)), flat), A12),
-    "raw_addmm": (lambda: between(lambda m, h: torch.addmm(m.b, h, m.w), out=7, w=torch.randn(12, 7), b=torch.randn(7)), {**A12, "w": 7}),
-    "raw_einsum": (lambda: between(lambda m, h: torch.einsum("...i,oi", h, m.w), steps, out=7, w=torch.randn(7, 12)), {**A12, "w": 7}),
+    "raw_addmm": (
+        lambda: between(lambda m, h: torch.addmm(m.b, h, m.w), out=7, w=torch.randn(12, 7), b=torch.randn(7)),
+        {**A12, "w": 7},
+    ),
+    "raw_einsum": (
+        lambda: between(lambda m, h: torch.einsum("...i,oi", h, m.w), steps, out=7, w=torch.randn(7, 12)),
+        {**A12, "w": 7},
+    ),
     "weight_norm": (lambda: with_weight(parametrizations.weight_norm), {"0": 12, "2": 10}),
     "weight_norm_hook": (lambda: with_weight(nn.utils.weight_norm), {"0": 12, "2": 10}),
     "weight_mask": (lambda: with_weight(pruned), {"0": 12, "2": 10}),
     # Norms.
     "instance_norm": (lambda: convolved(lambda m, h: m.n(h), n=nn.InstanceNorm2d(8)), A8),
-    "instance_norm_tracked": (lambda: convolved(lambda m, h: m.n(h), n=nn.InstanceNorm2d(8, affine=True, track_running_stats=True)), A8),
+    "instance_norm_tracked": (
+        lambda: convolved(lambda m, h: m.n(h), n=nn.InstanceNorm2d(8, affine=True, track_running_stats=True)),
+        A8,
+    ),
     "group_norm": (lambda: convolved(lambda m, h: m.n(h), n=nn.GroupNorm(4, 8)), {"a": 4}),
     "group_norm_functional": (lambda: convolved(lambda m, h: F.group_norm(h, 4)), {"a": 4}),
-    "batch_norm_bare": (lambda: convolved(lambda m, h: m.n(h), n=nn.BatchNorm2d(8, affine=False, track_running_stats=False)), A8),
+    "batch_norm_bare": (
+        lambda: convolved(lambda m, h: m.n(h), n=nn.BatchNorm2d(8, affine=False, track_running_stats=False)),
+        A8,
+    ),
     "layer_norm_over_space": (lambda: convolved(lambda m, h: m.n(h), n=nn.LayerNorm((8, 8))), A8),
     # Element by element.
-    "scale_and_shift": (lambda: convolved(lambda m, h: h * m.g + m.s[:, None, None], g=torch.randn(1, 8, 1, 1), s=torch.randn(8)), A8),
+    "scale_and_shift": (
+        lambda: convolved(lambda m, h: h * m.g + m.s[:, None, None], g=torch.randn(1, 8, 1, 1), s=torch.randn(8)),
+        A8,
+    ),
     "positions": (lambda: between(lambda m, h: h + m.p[:, : h.size(1)], steps, p=torch.randn(1, 20, 12)), A12),
-    "class_token": (lambda: between(lambda m, h: torch.cat([m.c.expand(len(h), -1, -1), h], 1), steps, c=torch.randn(1, 1, 12)), A12),
+    "class_token": (
+        lambda: between(lambda m, h: torch.cat([m.c.expand(len(h), -1, -1), h], 1), steps, c=torch.randn(1, 1, 12)),
+        A12,
+    ),
     "where": (lambda: between(lambda m, h: torch.where(h > 0, h, 0.1 * h).masked_fill(h > 9, 0)), A12),
+    "broadcast": (lambda: between(lambda m, h: sum(torch.broadcast_tensors(h, m.s)), s=torch.randn(12)), A12),
     "glu": (lambda: between(lambda m, h: F.glu(h), out=6), {"a": 6}),
     "swiglu": (lambda: between(lambda m, h: F.silu(h.chunk(2, -1)[0]) * h.chunk(2, -1)[1], out=6), {"a": 6}),
     # Shapes.
@@ -197,12 +222,18 @@ CASES = {
     "stack": (lambda: between(lambda m, h: torch.stack([h, m.b(h)], 2).amax(2), b=L(12, 12)), A12),
     "maxout": (lambda: between(lambda m, h: h.view(-1, 6, 2).max(2)[0], out=6), {"a": 6}),
     "to_image": (lambda: (S(L(6, 32), nn.Unflatten(1, (8, 2, 2)), nn.ConvTranspose2d(8, 2, 2)), flat), {"0": 8}),
-    "channels_last_flatten": (lambda: (Net(lambda m, x: m.z(m.a(x).permute(0, 2, 3, 1).reshape(-1, 288)), a=C2(3, 8, 3), z=L(288, 4)), image), A8),
+    "channels_last_flatten": (
+        lambda: (Net(lambda m, x: m.z(m.a(x).permute(0, 2, 3, 1).reshape(-1, 288)), a=C2(3, 8, 3), z=L(288, 4)), image),
+        A8,
+    ),
     "shuffle_by_hand": (lambda: convolved(shuffle), {"a": 4}),
     "shuffle": (lambda: convolved(lambda m, h: F.channel_shuffle(h, 2)), {"a": 4}),
     "pixel_shuffle": (lambda: convolved(lambda m, h: F.pixel_shuffle(m.b(h), 2), 4, b=C2(8, 16, 1)), {**A8, "b": 4}),
     "pixel_unshuffle": (lambda: convolved(lambda m, h: F.pixel_unshuffle(h, 2), 32), A8),
-    "pool_and_upsample": (lambda: convolved(lambda m, h: F.interpolate(F.avg_pool2d(h, 3, 2, 1), scale_factor=2, mode="bilinear")), A8),
+    "pool_and_upsample": (
+        lambda: convolved(lambda m, h: F.interpolate(F.avg_pool2d(h, 3, 2, 1), scale_factor=2, mode="bilinear")),
+        A8,
+    ),
     "unpool": (lambda: convolved(lambda m, h: F.max_unpool2d(*F.max_pool2d(h, 2, return_indices=True), 2)), A8),
     "pad_flip_roll": (lambda: convolved(lambda m, h: F.pad(h, (1, 1)).flip(2, 3).roll(1, 2).cumsum(3)), A8),
     "patches": (lambda: convolved(lambda m, h: F.unfold(h, 2)[..., None], 32), A8),
@@ -211,31 +242,74 @@ CASES = {
     "gather": (lambda: between(last_valid, steps), A12),
     "message_passing": (lambda: between(message_passing), A12),
     # Attention.
-    "attention_pooling": (lambda: between(lambda m, h: (m.c(m.b(h).tanh()).softmax(1) * h).sum(1), steps, b=L(12, 7), c=L(7, 1)), {**A12, "b": 7}),
+    "attention_pooling": (
+        lambda: between(lambda m, h: (m.c(m.b(h).tanh()).softmax(1) * h).sum(1), steps, b=L(12, 7), c=L(7, 1)),
+        {**A12, "b": 7},
+    ),
     "fused_qkv": (lambda: recurrent(fused_qkv, L(6, 60), 20), {"r": 4}),
     "heads_in_batch": (lambda: recurrent(heads_in_batch, L(6, 60), 20), {"r": 4}),
     "einsum_heads": (lambda: recurrent(einsum_heads, L(6, 60), 20), {"r": 4}),
     "grouped_queries": (lambda: recurrent(grouped_queries, L(6, 24), 24, k=L(6, 12), v=L(6, 12)), {"r": 4}),
-    "multihead": (lambda: attending(nn.MultiheadAttention(12, 4, batch_first=True)), {**A12, "t heads": 4, "t.out_proj": 12}),
-    "multihead_extras": (lambda: attending(nn.MultiheadAttention(12, 4, add_bias_kv=True, add_zero_attn=True)), {**A12, "t heads": 4, "t.out_proj": 12}),
-    "cross_attention": (lambda: recurrent(lambda m, x: m.t(m.r(x), x, x)[0], L(6, 12), 12, t=nn.MultiheadAttention(12, 3, kdim=6, vdim=6)), {"r": 12, "t heads": 3, "t.out_proj": 12}),
+    "multihead": (
+        lambda: attending(nn.MultiheadAttention(12, 4, batch_first=True)),
+        {**A12, "t heads": 4, "t.out_proj": 12},
+    ),
+    "multihead_extras": (
+        lambda: attending(nn.MultiheadAttention(12, 4, add_bias_kv=True, add_zero_attn=True)),
+        {**A12, "t heads": 4, "t.out_proj": 12},
+    ),
+    "cross_attention": (
+        lambda: recurrent(
+            lambda m, x: m.t(m.r(x), x, x)[0], L(6, 12), 12, t=nn.MultiheadAttention(12, 3, kdim=6, vdim=6)
+        ),
+        {"r": 12, "t heads": 3, "t.out_proj": 12},
+    ),
     # Recurrent layers.
-    "rnn": (lambda: recurrent(lambda m, x: m.r(x)[0], nn.RNN(6, 8, 2, nonlinearity="relu"), 8), {"r layer 0": 8, "r layer 1": 8}),
-    "gru_final_state": (lambda: recurrent(lambda m, x: m.r(x)[1][-1], nn.GRU(6, 8, 3, batch_first=True), 8), {f"r layer {i}": 8 for i in range(3)}),
-    "state_subscripts": (lambda: recurrent(lambda m, x: torch.cat([(h := m.r(x)[1])[0, :, :], h[1, ...]], 1), nn.GRU(6, 8, bidirectional=True), 16), {"r": 8, "r reverse": 8}),
-    "last_layer_state": (lambda: recurrent(lambda m, x: m.r(x)[1][-2:].mean(0), nn.GRU(6, 8, 2, bidirectional=True), 8), {"r layer 0": 8, "r layer 0 reverse": 8, "r layer 1": 8}),
-    "state_as_a_whole": (lambda: recurrent(lambda m, x: m.r(x)[1].transpose(0, 1).flatten(1), nn.GRU(6, 8, 2, bias=False), 16), {"r layer 0": 8}),
-    "projected": (lambda: recurrent(lambda m, x: m.r(x)[0], nn.LSTM(6, 8, 2, proj_size=5), 5), {"r layer 0": 8, "r layer 0 projection": 5, "r layer 1": 8, "r layer 1 projection": 5}),
+    "rnn": (
+        lambda: recurrent(lambda m, x: m.r(x)[0], nn.RNN(6, 8, 2, nonlinearity="relu"), 8),
+        {"r layer 0": 8, "r layer 1": 8},
+    ),
+    "gru_final_state": (
+        lambda: recurrent(lambda m, x: m.r(x)[1][-1], nn.GRU(6, 8, 3, batch_first=True), 8),
+        {f"r layer {i}": 8 for i in range(3)},
+    ),
+    "state_subscripts": (
+        lambda: recurrent(
+            lambda m, x: torch.cat([(h := m.r(x)[1])[0, :, :], h[1, ...]], 1), nn.GRU(6, 8, bidirectional=True), 16
+        ),
+        {"r": 8, "r reverse": 8},
+    ),
+    "last_layer_state": (
+        lambda: recurrent(lambda m, x: m.r(x)[1][-2:].mean(0), nn.GRU(6, 8, 2, bidirectional=True), 8),
+        {"r layer 0": 8, "r layer 0 reverse": 8, "r layer 1": 8},
+    ),
+    "state_as_a_whole": (
+        lambda: recurrent(lambda m, x: m.r(x)[1].transpose(0, 1).flatten(1), nn.GRU(6, 8, 2, bias=False), 16),
+        {"r layer 0": 8},
+    ),
+    "projected": (
+        lambda: recurrent(lambda m, x: m.r(x)[0], nn.LSTM(6, 8, 2, proj_size=5), 5),
+        {"r layer 0": 8, "r layer 0 projection": 5, "r layer 1": 8, "r layer 1 projection": 5},
+    ),
     "packed": (lambda: recurrent(packed, nn.LSTM(6, 8, bidirectional=True), 16), {"r": 8, "r reverse": 8}),
     "unbatched": (lambda: recurrent(lambda m, x: m.r(x[0])[0], nn.LSTM(6, 8, 2), 8), {"r layer 0": 8, "r layer 1": 8}),
-    "zero_state": (lambda: recurrent(lambda m, x: m.r(x, torch.zeros(2, x.size(1), 8))[0], nn.GRU(6, 8, 2), 8), {"r layer 0": 8, "r layer 1": 8}),
-    "learned_state": (lambda: recurrent(lambda m, x: m.r(x, m.h.repeat(1, x.size(1), 1))[0], nn.GRU(6, 8), 8, h=torch.randn(1, 1, 8)), {"r": 8}),
-    "seq2seq": (lambda: recurrent(lambda m, x: m.d(x, m.r(x)[1])[0], nn.LSTM(6, 8, 2), 8, d=nn.LSTM(6, 8, 2)), {"r layer 0": 8, "r layer 1": 8}),
+    "zero_state": (
+        lambda: recurrent(lambda m, x: m.r(x, torch.zeros(2, x.size(1), 8))[0], nn.GRU(6, 8, 2), 8),
+        {"r layer 0": 8, "r layer 1": 8},
+    ),
+    "learned_state": (
+        lambda: recurrent(lambda m, x: m.r(x, m.h.repeat(1, x.size(1), 1))[0], nn.GRU(6, 8), 8, h=torch.randn(1, 1, 8)),
+        {"r": 8},
+    ),
+    "seq2seq": (
+        lambda: recurrent(lambda m, x: m.d(x, m.r(x)[1])[0], nn.LSTM(6, 8, 2), 8, d=nn.LSTM(6, 8, 2)),
+        {"r layer 0": 8, "r layer 1": 8},
+    ),
     "gru_cell": (lambda: recurrent(cell_loop, nn.GRUCell(6, 8), 8), {"r": 8}),
     "rnn_cell": (lambda: recurrent(cell_loop, nn.RNNCell(6, 8, bias=False), 8), {"r": 8}),
     "handwritten_lstm": (lambda: recurrent(handwritten_lstm, L(6, 32), 8, u=L(8, 32)), {"r": 8}),
     "handwritten_gru": (lambda: recurrent(sliced_gru, L(6, 24), 8, u=L(8, 24)), {"r": 8}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated", "ignore:LSTM with projections")

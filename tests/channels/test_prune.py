@@ -206,6 +206,7 @@ def test_what_has_no_rule_is_pinned_and_the_rest_is_cut(function, reason):
         lambda m, h: h * (1 + 1e-9 * h.size(-1)) if m.training else h,  # too small to see, and only in training
         lambda m, h: h.relu() if h.size(-1) == 12 else h,
         lambda m, h: [h][h.size(-1) - 12],
+        lambda m, h: h.view(h.numel() // 12, 12),  # no ratio corrects this for every batch size
     ],
 )
 def test_what_fails_the_check_is_pinned_and_the_rest_is_cut(function):
@@ -213,6 +214,12 @@ def test_what_fails_the_check_is_pinned_and_the_rest_is_cut(function):
     assert "fails the check" in reasons(model)["a"]
     with pytest.warns(UserWarning, match="dead channels stay.*'a'"):
         assert widths_when_pruned(model) == (12, 6)
+
+
+def test_a_weight_that_is_computed_without_a_rule_is_listed():
+    model = three_layers(lambda m, h: F.linear(h, m.w.matrix_exp()), w=torch.randn(12, 12) / 4)
+    assert "cannot be cut" in reasons(model)["Net"]
+    assert widths_when_pruned(model) == (12, 6)
 
 
 def test_a_head_that_runs_only_in_training_is_cut_too():

@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from cut_checks import assert_cuts_exactly, randomised
+from cut_checks import assert_cuts_exactly, assert_same_outputs, randomised
 from torch import nn
+
+import sentei
 
 ACTIVATIONS = (F.relu, F.gelu, F.silu, F.hardswish, torch.tanh, torch.sigmoid, F.softplus, lambda x: x)
 
@@ -112,3 +114,15 @@ def test_cut_equals_masked(seed):
     assert any(group.units for group in coupling.groups)
     assert not [group.pinned for group in coupling.groups if "rule" in (group.pinned or "")]
     assert not [group.pinned for group in coupling.groups if "check" in (group.pinned or "")]
+
+
+@pytest.mark.filterwarnings("error:dead channels stay")
+@pytest.mark.parametrize("seed", range(25))
+def test_dead_channels_with_biases_never_change_the_outputs(seed):
+    torch.manual_seed(seed)
+    model = randomised(RandomModel(random.Random(seed)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() > 1:
+                parameter[torch.rand(len(parameter)) < 0.6] = 0
+    assert_same_outputs(sentei.prune(model, torch.randn(1, 3, 2)), model, (torch.randn(3, 3, 8),))

@@ -142,7 +142,7 @@ def checked_cut(
         sliced = _sliced(model, coupling, keep, amendments.tensors)
         smaller = Amendments(sliced, sizes | amendments.attributes).applied(model)
         sync(smaller)
-        outputs = _add_needed_rules(smaller, selection)
+        outputs = _add_needed_rules(smaller, selection, model)
         if expected is None:
             expected = Masked(amendments.applied(model), selection).outputs()
     except (CheckError, MemoryError, torch.OutOfMemoryError):
@@ -153,7 +153,7 @@ def checked_cut(
     return smaller
 
 
-def _add_needed_rules(smaller: nn.Module, selection: Selection) -> list[Tensor]:
+def _add_needed_rules(smaller: nn.Module, selection: Selection, original: nn.Module) -> list[Tensor]:
     """Give the cut model a rule wherever its code has not followed the cut, and return its outputs in eval mode."""
     replay = Replay(copy_model(smaller), selection)
     outputs = [tensor.clone() for tensor in replay.outputs(training=False)]
@@ -164,7 +164,19 @@ def _add_needed_rules(smaller: nn.Module, selection: Selection) -> list[Tensor]:
     if not rules:
         return outputs
     add_rules(smaller, rules)
-    return tensors_in(Watcher(copy_model(smaller)).run(selection.coupling.inputs, training=False))
+    inputs = selection.coupling.inputs
+    for other in (inputs.longer(0), inputs.longer(1)):  # a rule must not fit the example's batch or length alone
+        if (error := _failure(smaller, other)) and not _failure(original, other):
+            raise CheckError(f"it fails on inputs of another size: {error}")
+    return tensors_in(Watcher(copy_model(smaller)).run(inputs, training=False))
+
+
+def _failure(model: nn.Module, inputs: Inputs) -> str | None:
+    try:
+        Watcher(copy_model(model)).run(inputs, training=False)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 @torch.no_grad()

@@ -21,6 +21,8 @@ from sentei.errors import SenteiError, UnsupportedError
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_OPAQUE = (str, int, float, type(None), nn.Module, type, FunctionType, ModuleType)  # not searched for tensors
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -49,6 +51,15 @@ class Inputs:
         device = devices.pop() if len(devices) == 1 and not devices & given else None
         args, kwargs = tree_map_only(Tensor, lambda t: t.detach().to(device, copy=True), (self.args, self.kwargs))
         return Inputs(args, kwargs)
+
+    def longer(self, axis: int) -> Inputs:
+        """A guess at other valid inputs: one more entry along this axis of every tensor that has it."""
+
+        def extend(tensor: Tensor) -> Tensor:
+            has_axis = tensor.dim() > axis and tensor.layout == torch.strided
+            return torch.cat([tensor, tensor.split(1, axis)[-1]], axis) if has_axis else tensor
+
+        return Inputs(*tree_map_only(Tensor, extend, (self.args, self.kwargs)))
 
     def call(self, model: nn.Module) -> Any:
         return model(*self.args, **self.kwargs)
@@ -87,11 +98,10 @@ def copy_model(model: Model, values: Mapping[str, Tensor] | None = None) -> Mode
     for name, value in (values or {}).items():
         old = tensors[name]
         memo[id(old)] = nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
-    for module in model.modules():
-        # deepcopy refuses tensors with a history, which hook-based weight norm and cached activations leave behind.
-        for tensor in tensors_in(list(vars(module).values())):
-            if not tensor.is_leaf:
-                memo.setdefault(id(tensor), tensor.detach().clone())
+    # deepcopy refuses tensors with a history, which hook-based weight norm and cached activations leave behind.
+    for tensor in tensors_in([vars(module) for module in model.modules()]):
+        if not tensor.is_leaf:
+            memo.setdefault(id(tensor), tensor.detach().clone())
     try:
         with torch.inference_mode(False):
             return copy.deepcopy(model, memo)
@@ -104,7 +114,7 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     seen = set() if seen is None else seen
-    if id(value) in seen or isinstance(value, nn.Module | type | FunctionType | ModuleType):
+    if isinstance(value, _OPAQUE) or id(value) in seen:
         return []
     seen.add(id(value))
     if isinstance(value, Mapping):

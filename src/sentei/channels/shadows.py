@@ -165,8 +165,8 @@ class Call:
         return [*shadow.axes[:-1], self.agree(shadow.rows)]
 
     def put(self, tensor: Tensor, axes: Sequence[Axis | None], **details: Any) -> None:
-        before = self._before.get(id(tensor))
-        self.shadows.put(tensor, Shadow(list(axes), learned=self.learned, name=before and before.name, **details))
+        name = self._before[id(tensor)].name if id(tensor) in self._before else None
+        self.shadows.put(tensor, Shadow(list(axes), learned=self.learned, name=name, **details))
 
     def fresh(self, length: int, value: float = math.nan) -> Axis:
         return Axis.of(self.labels.fresh(length), value)

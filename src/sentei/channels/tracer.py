@@ -81,6 +81,8 @@ class Tracer(Watcher):
 
     def returned(self, path: str, module: nn.Module, output: Any) -> None:
         self._note_reach(self.running[-1][0], tensors_in(output))
+        if isinstance(module, nn.Transformer) and (stream := self.shadows.get(output).axes[-1]):
+            self.record.attributes[path, "d_model"] = lambda count: count(stream.labels)  # it checks its inputs by this
         computed = {f"{path}.{name}": value for name, value in vars(module).items() if name.startswith("weight")}
         if isinstance(module, ParametrizationList):
             computed = {path.replace("parametrizations.", ""): output}

@@ -46,9 +46,9 @@ def multi_head(call: Call) -> None:
     heads = call.labels.fresh(count)
     channels = Axis.of(heads.repeat(inner // count))
     thrice = channels.take(np.tile(np.arange(inner), 3))
-    for vector, axis in ((in_bias, thrice), (bias_k, channels), (bias_v, channels)):
+    for vector, spanned in ((in_bias, thrice), (bias_k, channels), (bias_v, channels)):
         if vector is not None:
-            call.join([axis, call.axes(vector)[-1]])
+            call.join([spanned, call.axes(vector)[-1]])
     _couple_masks(call, heads)
 
     for part, (x, letter) in enumerate(zip(inputs, "qkv", strict=True)):

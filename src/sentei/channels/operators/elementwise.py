@@ -137,6 +137,14 @@ def refill(call: Call) -> None:
     call.put(call.result, axes, fill=fill)
 
 
+@rule("broadcast_tensors")
+def broadcast(call: Call) -> None:
+    spans = aligned(call, call.tensors, call.result[0].shape)
+    axes = [unknown(call.agree([axis for _, axis in span])) for span in spans]
+    for tensor, result in zip(call.tensors, call.result, strict=True):
+        call.put(result, call.axes(tensor) if tensor.shape == result.shape else axes)
+
+
 @rule("copy")
 def overwrite(call: Call) -> None:
     spans = aligned(call, call.tensors, call.result.shape)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sentei.channels.changes import Change
 from sentei.channels.operators.table import rule
@@ -69,6 +69,15 @@ def connect(call: Call, source: Axis | None, weight: Tensor, input_axis: int, po
     return labels_of(axes[1 - input_axis])
 
 
+def _note_layer(call: Call, weight: Tensor, labels: np.ndarray | None, blocks: Tensor) -> None:
+    width = blocks.shape[0] * blocks.shape[1]
+    if labels is None and width > 1:  # so that the layer is still listed, with a reason
+        labels = call.labels.fresh(width)
+        call.labels.pin(labels, f"{call.place} has a weight or an input that cannot be cut")
+    if call.shadow(weight).learned or isinstance(call.module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        call.writes(call.layer_name(weight), labels)
+
+
 def dense(call: Call, x: Tensor, weight: Tensor, input_axis: int, bias: Tensor | None) -> None:
     """The last axis of `x` through a matrix."""
     *leading, source = call.axes(x)
@@ -82,8 +91,7 @@ def dense(call: Call, x: Tensor, weight: Tensor, input_axis: int, bias: Tensor |
     target = None if labels is None else Axis(labels, output_constants(call, source, weight, blocks, bias))
     if bias is not None:
         call.join([target, call.axes(bias)[0]])
-    if call.shadow(weight).learned:
-        call.writes(call.layer_name(weight), labels)
+    _note_layer(call, weight, labels, blocks)
     passed = zeros_only if bias is None else unknown
     call.put(call.result, [*map(passed, leading), target], read=read if x.dim() == 2 else None)
 
@@ -138,8 +146,7 @@ def convolution(call: Call) -> None:
     target = None if labels is None else Axis(labels, output_constants(call, source, weight, blocks, bias, uniform))
     if bias is not None:
         call.join([target, call.axes(bias)[0]])
-    if call.shadow(weight).learned:
-        call.writes(call.layer_name(weight), labels)
+    _note_layer(call, weight, labels, blocks)
     grid = x if transposed else call.result
     positions = grid.numel() // max(grid.shape[channel], 1)
     call.macs.append((call.layer_name(weight), positions * weight.numel(), (labels_of(first), labels_of(second))))

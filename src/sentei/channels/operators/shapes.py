@@ -12,7 +12,7 @@ from sentei.channels.operators.table import rule
 from sentei.channels.shadows import Axes, Axis, Call, NoRuleError
 
 
-@rule("permute transpose swapaxes swapdims movedim moveaxis t T mT")
+@rule("permute transpose swapaxes swapdims movedim moveaxis t T mT H mH")
 def permute(call: Call) -> None:
     """The operator itself shows where each axis goes, on an empty tensor whose lengths number its axes."""
     x = call.input

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -31,15 +32,16 @@ def expect_sizes(call: Call, position: int, wanted: Wanted) -> None:
     """Have the cut correct the sizes that do not follow it. A ratio also suits an entry such as batch × heads."""
 
     def repair(args: tuple[Any, ...], kwargs: dict[str, Any], count: Count) -> Change | None:
-        scales = {}
+        sizes, scales = {}, {}
         for axis, (given, entry) in enumerate(zip(given_sizes(args, kwargs, position), wanted, strict=True)):
             size = count(entry) if isinstance(entry, np.ndarray) else entry
-            if size is not None and given not in (-1, size):
-                divisor = math.gcd(size, given)
-                scales[axis] = size // divisor, given // divisor
-        if any(given == 0 for _, given in scales.values()):
-            return Change(sizes={axis: count(e) if isinstance(e := wanted[axis], np.ndarray) else e for axis in scales})
-        return Change(scales=scales) or None
+            if size is None or given in (-1, size):
+                continue
+            if given == 0:
+                sizes[axis] = size
+            else:
+                scales[axis] = Fraction(size, given).as_integer_ratio()
+        return Change(sizes=sizes, scales=scales) or None
 
     call.step.repair = repair
 
