@@ -18,7 +18,7 @@ from sentei.targets.host.processor import Processor
 
 _TOGETHER = 4  # vectors in flight, whose long chains of dependent instructions interleave
 _LONG_CALL = 1 << 16  # values, some tens of microseconds: worth letting other threads run
-_BEYOND_CACHE = 1 << 22  # values; from here on, results that bypass the cache save reading `out` first
+_BEYOND_CACHE = 2_000_000  # values; from here on, results that bypass the cache save reading `out` first
 _MOST_AXES = 64  # NumPy's limit
 
 

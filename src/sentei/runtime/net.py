@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -84,11 +85,17 @@ class Net:
         else:
             raise SenteiError(f'cannot export {str(path)!r} with format={format!r}: give format="c" or format="onnx"')
 
-    def measure(self, target: str, *inputs: Any, compiler: str | None = None) -> Measurement:
-        """Cross-compile the C export and run it on an emulated "cortex-m4" or "cortex-m0plus"."""
+    def measure(self, target: str, *inputs: Any, compiler: str | None = None, step: bool = False) -> Measurement:
+        """Cross-compile the C export and run it on an emulated "cortex-m4" or "cortex-m0plus".
+
+        Args:
+            compiler: a command such as "arm-none-eabi-gcc -Os". The default is ziglang's, from the `mcu` extra.
+            step: measure one step of a stream, on the first time step of the inputs.
+        """
         from sentei.targets.cortex_m import measure
 
-        return measure(self.graph, target, arrays_for(self.graph, inputs, {}), compiler=compiler)
+        measured = measure(self.graph, target, arrays_for(self.graph, inputs, {}), compiler=compiler, step=step)
+        return replace(measured, outputs=results.assembler(self.graph)(measured.outputs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies, and other processes, compile the graph again."""

@@ -1,7 +1,7 @@
 """What a model costs on a Cortex-M: its C is built, run under emulation, and counted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from sentei.codegen.index import static
 from sentei.errors import SenteiError
 from sentei.graph.evaluate import bind_sizes
 from sentei.graph.ir import Graph
+from sentei.graph.streaming import step_graph
 from sentei.targets.c.entries import Entry, entries_of
 from sentei.targets.c.machines import machine_for
 from sentei.targets.c.source import Source
@@ -28,7 +29,7 @@ class LayerCost(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """One call of NAME_run. Printing it gives a table."""
+    """One call of NAME_run or NAME_step. Printing it gives a table."""
 
     target: str
     instructions: int  # exact
@@ -49,11 +50,20 @@ class Measurement:
         return "\n".join([*lines, memory])
 
 
-def measure(graph: Graph, target: str, arrays: Sequence[np.ndarray], compiler: str | None = None) -> Measurement:
+def measure(
+    graph: Graph, target: str, arrays: Sequence[np.ndarray], compiler: str | None = None, *, step: bool = False
+) -> Measurement:
     """For the shapes of `arrays`. `outputs` is a list, in the graph's order."""
     core_for(target)
-    run, *others = entries_of(graph, bind_sizes(graph, [x.shape for x in arrays]))
-    return measure_entry(run, target, arrays, compiler, others)
+    sizes = bind_sizes(graph, [x.shape for x in arrays])
+    if step:
+        axes = step_graph(replace(graph, example=sizes)).inputs
+        if any(x.shape[axes[name]] == 0 for name, x in zip(graph.inputs, arrays, strict=True) if name in axes):
+            raise SenteiError("the input has no time step to measure")
+        arrays = [x.take(0, axes[name]) if name in axes else x for name, x in zip(graph.inputs, arrays, strict=True)]
+    entries = {entry.suffix: entry for entry in entries_of(graph, sizes)}
+    chosen = entries.pop("step" if step else "run")
+    return measure_entry(chosen, target, arrays, compiler, list(entries.values()))
 
 
 def measure_entry(
