@@ -89,7 +89,7 @@ def test_allocation_prefers_cheap_losses_and_fills_whole_vectors():
 
 
 def test_soap_beats_adam_on_a_badly_conditioned_problem():
-    def final_loss(make_step):
+    def final_loss(make_step, rate):
         torch.manual_seed(0)
         x = torch.randn(256, 12) * torch.logspace(0, -1.3, 12) @ torch.linalg.qr(torch.randn(12, 12))[0]
         y, weight = x @ torch.randn(12, 5), torch.zeros(5, 12, requires_grad=True)
@@ -97,7 +97,7 @@ def test_soap_beats_adam_on_a_badly_conditioned_problem():
         for number in range(100):
             weight.grad = None
             F.mse_loss(x @ weight.T, y).backward()
-            step(0.1 * (1 - number / 100))
+            step(rate * (1 - number / 100))
         return F.mse_loss(x @ weight.T, y)
 
     def adam(weight):
@@ -108,4 +108,5 @@ def test_soap_beats_adam_on_a_badly_conditioned_problem():
         optimizer = Soap([weight], (0.85, 0.95))
         return lambda rate: optimizer.step([rate])
 
-    assert final_loss(soap) < final_loss(adam) / 3
+    ours, theirs = (min(final_loss(step, rate) for rate in (0.1, 0.3, 1)) for step in (soap, adam))
+    assert ours < theirs / 3

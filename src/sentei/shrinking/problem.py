@@ -24,7 +24,7 @@ from sentei.shrinking.metrics import Estimate, MetricChoice, choose_metric, want
 from sentei.shrinking.objective import Loss, main_output, read_objective
 from sentei.shrinking.taps import weights_by_name
 
-SAMPLE_MACS = 4e9  # the work of one pass over the samples that guide a cut
+SAMPLE_MACS = 2e9  # the work of one pass over the samples that guide a cut
 SAMPLES = (256, 8192)  # the fewest and the most of them
 SAMPLE_BYTES = 2**27
 BATCH_MACS = 3e8  # the work of a batch outside training, where the user has not batched the data

@@ -18,7 +18,7 @@ from sentei.shrinking.objective import Objective
 from sentei.shrinking.refit import refit
 from sentei.shrinking.taps import weights_by_name, writable, write
 
-STAGE = 0.5  # the least share of the cost that one stage keeps: a deeper cut is ranked afresh on the way
+STAGE = 0.35  # the least share of the cost that one stage keeps: a deeper cut is ranked afresh on the way
 STAGES = 5  # at most
 
 
@@ -53,8 +53,9 @@ def reconstruct(
         for name, axes in (coupling.axes | coupling.computed_axes).items():
             if axes and axes[0] is not None:
                 rows[name] = rows.get(name, np.arange(len(axes[0])))[kept(axes[0], keep)]
-        refit(model, uncut, rows, batches[::2], frozen, loss)
         cost = cost_of(model)
+    if rows:
+        refit(model, uncut, rows, batches[::2], frozen, loss)
     return model
 
 
