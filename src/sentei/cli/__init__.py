@@ -1,5 +1,6 @@
 """The command line. `app` declares the commands; each one's work is in `commands`, which loads on demand."""
 
+import re
 import sys
 from collections.abc import Sequence
 
@@ -27,4 +28,5 @@ def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     text = " ".join(str(error).split())
+    text = re.sub(r"constants=\{'(\w+)': \.\.\.\}", r"--constant \1=NUMBER", text)  # as it is spelled here
     return "".join(character if character.isprintable() else "?" for character in text)  # no terminal escapes

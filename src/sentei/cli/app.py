@@ -179,7 +179,7 @@ def run(
     model: o.NetFile,
     inputs: Annotated[
         list[str],
-        Argument(metavar="INPUT...", help="An .npy or CSV file for each input, as FILE or NAME=FILE; or one .npz."),
+        Argument(metavar="INPUT", help="An .npy or CSV file for each input, as FILE or NAME=FILE; or one .npz."),
     ],
     out: Annotated[
         Path | None, Option("--out", "-o", metavar="FILE", help="Write .npy, .npz or .csv in place of printing.")

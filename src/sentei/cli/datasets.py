@@ -98,6 +98,7 @@ def _read_parts(path: Path) -> dict[str, Part]:
 
 def _read_sheets(given: dict[str, Path], layout: Layout, takes_tokens: bool) -> dict[str, Part]:
     sheets = {name: read_sheet(path, layout) for name, path in given.items()}
+    note(f"Reading {sheets['train'].described()} from {len(sheets['train'].values):,} rows of {given['train']}.")
     values = {name: _in_order_of(sheets["train"], sheet, given[name]) for name, sheet in sheets.items()}
     input_type = np.int64 if takes_tokens and all(map(_is_whole, values.values())) else np.float64
     label_type = np.int64 if all(_is_whole(sheet.labels) for sheet in sheets.values()) else np.float64

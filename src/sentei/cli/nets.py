@@ -54,7 +54,7 @@ class NetSource:
             return read_onnx(self.path, constants=self.constants)
         except SenteiError:  # a fault of the file itself shows again, here or in `net`
             graph = Graph()
-            bind_inputs(graph, ModelFile(self.path).model.graph, None, None, self.constants)
+            bind_inputs(graph, ModelFile(self.path).model.graph, None, None, self.constants, set())
             return graph
 
     def net(self, example: Feed | None = None) -> Net:

@@ -42,6 +42,10 @@ class Sheet(NamedTuple):
     values: np.ndarray  # [rows, columns] float64
     labels: np.ndarray  # [rows, label columns] float64
 
+    def described(self) -> str:
+        """The model goes by the columns' order, not their names, so the user should see it."""
+        return _some(self.names) if self.names else f"{self.values.shape[1]:,} columns"
+
 
 class _Row(NamedTuple):
     line: int
@@ -56,7 +60,7 @@ def read_sheet(path: Path, layout: Layout) -> Sheet:
     if "\0" in text:
         raise SenteiError(f"{path} is not UTF-8 text: save it as CSV UTF-8")
     try:
-        return _Reader(path, text, layout).read()
+        return _Reader(path, text.removeprefix("# "), layout).read()  # how numpy.savetxt starts a header
     except csv.Error as error:
         raise SenteiError(f"{path} is not a CSV file: {error}") from error
 

@@ -75,7 +75,8 @@ def _draw_rounds(axes: Any, run: Run) -> None:
 def _draw_scales(axes: Any, run: Run) -> None:
     costs = [run.before.cost, run.goal.max_cost or run.before.cost, *(each.size.cost for each in run.rounds)]
     low, high = max(min(costs), 1) / 1.3, max(*costs, 1) * 1.3
-    axes.set(xscale="log", xlim=(low, high), xlabel=run.cost_unit, ylabel=f"validation {run.metric}")
+    axes.set_xlim(low, high)
+    axes.set(xscale="log", xlabel=run.cost_unit, ylabel=f"validation {run.metric}")
     steps = (1,) if high > 3000 * low else (1, 2, 5) if high > 12 * low else (1, 1.5, 2, 3, 5, 7)
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=steps))
     axes.xaxis.set_minor_locator(ticker.NullLocator())

@@ -12,7 +12,7 @@ from sentei.graph.cost import macs
 from sentei.graph.evaluate import bind_sizes
 from sentei.graph.ir import Graph, Node, Value
 
-_PLUMBING = ("reshape", "transpose", "slice", "expand", "size", "cast", "concat")
+_PLUMBING = ("input", "constant", "reshape", "transpose", "slice", "expand", "pad", "size", "cast", "concat")
 
 
 def inspect_net(source: NetSource, files: list[str], shapes: list[str], as_json: bool) -> None:
@@ -55,12 +55,10 @@ def _layers(graph: Graph, sizes: dict[str, int]) -> list[dict[str, Any]]:
     layers: list[dict[str, Any]] = []
     counted: set[int] = set()
     for node in graph.nodes:
-        if node.op in ("input", "constant"):
+        if node.op in _PLUMBING and not any(x.data is not None and x.data.any() for x in node.inputs):
             continue
         weights = [array for array in _weights(node) if id(array) not in counted]
         counted.update(map(id, weights))
-        if node.op in _PLUMBING and not weights:
-            continue
         if not layers or layers[-1]["name"] != node.layer:
             layers.append({"name": node.layer, "operators": [], "shape": [], "params": 0, "macs": 0})
         layer, operator = layers[-1], node.attrs["cell"].kind if node.op == "recurrent" else node.op

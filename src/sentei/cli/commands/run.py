@@ -52,7 +52,9 @@ def _read(path: Path, graph: Graph, name: str, layout: Layout, stream: bool) -> 
     """A CSV file's rows are samples, or the steps of a stream."""
     if is_numpy(path):
         return read_array(path)
-    values, wanted = read_sheet(path, layout).values, graph.inputs[name]
+    sheet, wanted = read_sheet(path, layout), graph.inputs[name]
+    values = sheet.values
+    terminal.note(f"Reading {sheet.described()} from {len(values):,} rows of {path}.")
     if wanted.dtype.kind != "f":
         if not np.all((values == values.round()) & (np.abs(values) < 2**53)):
             raise SenteiError(f"input {name!r} takes whole numbers, but {path} has fractions")
@@ -65,7 +67,8 @@ def _read(path: Path, graph: Graph, name: str, layout: Layout, stream: bool) -> 
     sample = [size for i, size in enumerate(wanted.shape) if i != axis]
     shape = layout.sample_shape or _sample_shape(path, values, sample, graph.example)
     samples = as_samples(path, values, shape, whole_rows=layout.sample_shape is None)
-    terminal.note(f"Read {len(samples):,} samples of shape {terminal.shape_text(shape)} from {path}.")
+    if len(shape) > 1:
+        terminal.note(f"They make {len(samples):,} samples of shape {list(shape)}.")
     return np.moveaxis(samples, 0, axis) if axis < samples.ndim else samples
 
 

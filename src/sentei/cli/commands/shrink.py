@@ -1,6 +1,5 @@
 """`sentei shrink`: from the user's model and data to a smaller model, its compiled net and a report."""
 
-import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,6 @@ from sentei.cli.files import protect, staged
 from sentei.cli.progress import search_progress
 from sentei.errors import SenteiError
 from sentei.report import Figure
-from sentei.shrinking.batches import BatchReader
-from sentei.shrinking.data import Source
 
 _GOALS = ("max_drop", "min_score", "keep", "max_cost")
 
@@ -77,8 +74,7 @@ def _deploy(
     try:
         with terminal.working("compiling"):
             example = comparing.on_cpu(tasks.one_sample(original, arguments["val"]))
-            calibration = _calibration(original, arguments["train"]) if precision == "int8" else None
-            net = sentei.compile(result.model, example, precision=precision, calibration=calibration)
+            net = sentei.compile(result.model, example, precision=precision, calibration=result.calibration)
             sentei.save(net, path)
             nets = sentei.compile(original, example), net
         with terminal.working("measuring"):
@@ -90,9 +86,3 @@ def _deploy(
     except KeyboardInterrupt:
         return figures, False
     return figures, True
-
-
-def _calibration(model: torch.nn.Module, train: Any) -> list[tuple[Any, ...]]:
-    reader = BatchReader(model)
-    batches = itertools.islice(Source(train, "train", reader).once(shuffle=True), 32)
-    return [comparing.on_cpu(reader.in_order(batch)) for batch in batches]
