@@ -1,6 +1,7 @@
 """The container: a safetensors file whose metadata holds a versioned JSON header. See docs/file-format.md."""
 
 import contextlib
+import io
 import json
 import os
 import stat
@@ -8,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from safetensors import SafetensorError
@@ -54,6 +55,11 @@ def write(
 ) -> None:
     """Save a JSON `body` and tensors. Those of torch must be contiguous, on the CPU, and share no memory."""
     _require_path(path)
+    write_atomically(path, encode(kind, body, tensors, framework))
+
+
+def encode(kind: str, body: Mapping[str, Any], tensors: Mapping[str, Any], framework: Framework = "numpy") -> bytes:
+    """The contents of a file."""
     if framework == "numpy":
         tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     serialise = import_module(f"safetensors.{framework}").save
@@ -62,7 +68,7 @@ def write(
     data = serialise(dict(tensors), {"sentei": header})  # one key, since safetensors writes several in a random order
     if _table_size(data) > MAX_HEADER_BYTES or len(data) > MAX_FILE_BYTES:
         raise UnsupportedError(f"too large for a .sentei file ({len(data):,} bytes, {len(header):,} in the header)")
-    write_atomically(path, data)
+    return data
 
 
 def read(path: str | os.PathLike[str]) -> Container:
@@ -73,30 +79,40 @@ def read(path: str | os.PathLike[str]) -> Container:
         status = os.stat(name)
         if not stat.S_ISREG(status.st_mode):
             raise SenteiError(f"cannot read {name}: it is not a regular file")
-        with open(name, "rb") as file, _interpreting(name):
-            table = _read_table(file, name, status.st_size)
-            metadata = table.pop("__metadata__", None) or {}
-            if "sentei" not in metadata:
-                raise SenteiError(f"{name} is a safetensors file, but sentei did not write it")
-            header = json.loads(metadata["sentei"])
-            if header["version"] > VERSION:
-                raise SenteiError(
-                    f"{name} has format version {header['version']}, and this sentei reads up to version {VERSION}: "
-                    "upgrade sentei"
-                )
-            expected = file.tell() + max((entry["data_offsets"][1] for entry in table.values()), default=0)
-            if status.st_size != expected:
-                fault = "truncated" if status.st_size < expected else "damaged"
-                raise SenteiError(f"{name} is {fault}: it has {status.st_size:,} bytes and should have {expected:,}")
-            if expected > MAX_FILE_BYTES:
-                raise SenteiError(f"{name} is too large: the limit is {MAX_FILE_BYTES >> 30} GiB")
-            file.seek(0)
-            data = file.read()
-            if _checksum(metadata["sentei"].replace(header["crc32"], _BLANK, 1), data) != header["crc32"]:
-                raise SenteiError(f"{name} is damaged: its checksum does not match")
-            return Container(name, header["version"], header["kind"], header["body"], data)
+        with open(name, "rb") as file:
+            return _read_open(file, name, status.st_size)
     except OSError as error:
         raise SenteiError(f"cannot read {name}: {error.strerror or error}") from error
+
+
+def decode(data: bytes) -> Container:
+    """As `read`, from the contents of a file."""
+    return _read_open(io.BytesIO(data), "the data", len(data))
+
+
+def _read_open(file: BinaryIO, name: str, size: int) -> Container:
+    with _interpreting(name):
+        table = _read_table(file, name, size)
+        metadata = table.pop("__metadata__", None) or {}
+        if "sentei" not in metadata:
+            raise SenteiError(f"{name} is a safetensors file, but sentei did not write it")
+        header = json.loads(metadata["sentei"])
+        if header["version"] > VERSION:
+            raise SenteiError(
+                f"{name} has format version {header['version']}, and this sentei reads up to version {VERSION}: "
+                "upgrade sentei"
+            )
+        expected = file.tell() + max((entry["data_offsets"][1] for entry in table.values()), default=0)
+        if size != expected:
+            fault = "truncated" if size < expected else "damaged"
+            raise SenteiError(f"{name} is {fault}: it has {size:,} bytes and should have {expected:,}")
+        if expected > MAX_FILE_BYTES:
+            raise SenteiError(f"{name} is too large: the limit is {MAX_FILE_BYTES >> 30} GiB")
+        file.seek(0)
+        data = file.read()
+        if _checksum(metadata["sentei"].replace(header["crc32"], _BLANK, 1), data) != header["crc32"]:
+            raise SenteiError(f"{name} is damaged: its checksum does not match")
+        return Container(name, header["version"], header["kind"], header["body"], data)
 
 
 def _read_table(file: Any, name: str, size: int) -> dict[str, Any]:

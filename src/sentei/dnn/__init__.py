@@ -1,0 +1,5 @@
+"""OpenCV's `cv::dnn::LSTMLayer`, on sentei's kernels."""
+
+from sentei.dnn.lstm_layer import LSTMLayer
+
+__all__ = ["LSTMLayer"]
