@@ -27,7 +27,8 @@ PEER_FLAGS = [
     "-Ofast -funroll-loops -ffp-contract=off",  # a separate multiply and add can be quicker than a fused one
     "-Ofast",
     "-O3 -funroll-loops -ffp-contract=off",
-    "-O2",
+    "-O3 -ffp-contract=off",
+    "-Os --specs=nano.specs",  # the smallest
 ]
 
 
@@ -51,7 +52,7 @@ def peer_source(model: torch.nn.Module, x: torch.Tensor) -> str:
 
 def run_peer(source: str, x: np.ndarray, expected: np.ndarray, flags: str) -> Result:
     harness = f"void model(void *, void *); void {ENTRY}(void **arrays) {{ model(arrays[0], arrays[1]); }}"
-    image = build({"model.c": source, "harness.c": harness}, CORTEX_M4, f"{GCC} {flags} --specs=nano.specs -lm")
+    image = build({"model.c": source, "harness.c": harness}, CORTEX_M4, f"{GCC} {flags} -lm")
     run = emulate(image, [x, np.zeros_like(expected)])
     check(run.arrays[1], expected)
     return Result(run.total.cycles, run.total.instructions, image.ram + run.stack, image.flash, flags)
@@ -65,18 +66,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="the first three models, and the peer's first two flags")
     quick = parser.parse_args().quick
-    print("Cycles (estimated) and instructions are for one multiply-add; RAM and flash are in bytes.\n")
+    print("Cycles (estimated) and instructions are for one multiply-add; RAM and flash are in bytes.")
+    print("The peer's RAM and flash are its least under any of the flags.\n")
     print_header(["model", "code", "cycles", "speed-up", "instructions", "RAM", "flash"])
     for name, case in list(MODELS.items())[: 3 if quick else None]:
         model, x = case.build()
         expected = model(x).detach().numpy()
         source = peer_source(model, x)
-        peer = min(run_peer(source, x.numpy(), expected, flags) for flags in PEER_FLAGS[: 2 if quick else None])
+        tried = [run_peer(source, x.numpy(), expected, flags) for flags in PEER_FLAGS[: 2 if quick else None]]
+        peer = min(tried)._replace(ram=min(each.ram for each in tried), flash=min(each.flash for each in tried))
         rows = {f"emx-onnx-cgen, gcc `{peer.flags}`": peer}
         net = sentei.compile(model, (x,))
         for label, compiler in (("gcc", GCC), ("zig", "zig")):
             ours = net.measure("cortex-m4", x, compiler=compiler)
-            check(np.ravel(ours.outputs), expected.ravel())
+            check(ours.outputs, expected)
             rows[f"sentei, {label} `-O2`"] = Result(ours.cycles, ours.instructions, ours.ram, ours.flash, "")
         for label, row in rows.items():
             rates = [f"{row.cycles / case.macs:.2f}", f"{peer.cycles / row.cycles:.2f}×"]

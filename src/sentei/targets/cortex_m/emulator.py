@@ -1,11 +1,9 @@
 """Runs an image under unicorn, and counts what it executes."""
 
 import itertools
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import unicorn
@@ -13,16 +11,14 @@ from unicorn import arm_const
 
 from sentei.errors import SenteiError
 from sentei.targets.cortex_m import cycles
-from sentei.targets.cortex_m.toolchain import ENTRY, RAM_START, Image
+from sentei.targets.cortex_m.toolchain import ENTRY, FLASH_START, RAM_START, Image
+from sentei.targets.cortex_m.tracing import Block, Edges, Tracer
 
-_RETURN = 0x100  # an address below the code: reaching it ends the run
+_RETURN = 0x100  # below the code. The harness returns to one NOP here, so that its last jump is traced too
 _ARRAYS_START = 0x60000000
 _STACK_TOP, _STACK_BYTES = 0x40000000, 1 << 20
 _PAINT = b"\xa5"  # fills the stack, to show how much of it was used
 _PAGE = 1 << 12
-
-Block = tuple[int, int]  # the address and length of instructions that run one after another
-Edges = Counter[tuple[Block, Block]]  # how often the second ran straight after the first
 
 
 @dataclass(frozen=True)
@@ -55,21 +51,19 @@ def emulate(image: Image, arrays: Sequence[np.ndarray], marked: Collection[str] 
     cpu.reg_write(arm_const.UC_ARM_REG_SP, _STACK_TOP)
     cpu.reg_write(arm_const.UC_ARM_REG_LR, _RETURN | 1)
 
-    tracer = _Tracer(image, marked)
-    cpu.hook_add(unicorn.UC_HOOK_BLOCK, tracer.visit)  # the hook for single instructions misses conditional ones
+    tracer = Tracer(cpu, image, marked)
     try:
-        cpu.emu_start(image.functions[ENTRY].start | 1, _RETURN)
+        cpu.emu_start(image.functions[ENTRY].start | 1, _RETURN + 2)
     except unicorn.UcError as error:
         place = cpu.reg_read(arm_const.UC_ARM_REG_PC)
         raise SenteiError(f"the code faulted at {place:#x} on the {image.core.name}: {error}") from error
-    tracer.visit(cpu, _RETURN, 0, None)
 
     stack = bytes(cpu.mem_read(_STACK_TOP - _STACK_BYTES, _STACK_BYTES)).lstrip(_PAINT)
     results = [
         np.frombuffer(cpu.mem_read(pointer, x.nbytes or 1), x.dtype, x.size).reshape(x.shape)
         for pointer, x in zip(pointers, arrays, strict=True)
     ]
-    return Run(results, -(-len(stack) // 4) * 4, _costs(cpu, image, tracer.parts))
+    return Run(results, -(-len(stack) // 4) * 4, _costs(cpu, image, tracer.finish()))
 
 
 def _load(cpu: unicorn.Uc, image: Image, arrays: Sequence[np.ndarray]) -> list[int]:
@@ -82,6 +76,7 @@ def _load(cpu: unicorn.Uc, image: Image, arrays: Sequence[np.ndarray]) -> list[i
     reserve(RAM_START, max(RAM_START, *ends), writable)
     for address, data in image.sections.items():
         cpu.mem_write(address, data)
+    cpu.mem_write(_RETURN, b"\x00\xbf")
     reserve(_STACK_TOP - _STACK_BYTES, _STACK_TOP, writable)
     cpu.mem_write(_STACK_TOP - _STACK_BYTES, _PAINT * _STACK_BYTES)
 
@@ -94,26 +89,12 @@ def _load(cpu: unicorn.Uc, image: Image, arrays: Sequence[np.ndarray]) -> list[i
     return pointers
 
 
-class _Tracer:
-    def __init__(self, image: Image, marked: Collection[str]) -> None:
-        # A compiler names a specialised copy of a function as in "linear.constprop.0".
-        self.starts = {span.start: span for name, span in image.functions.items() if name.split(".")[0] in marked}
-        self.parts: list[Edges] = [Counter()]
-        self.last: Block = (0, 0)
-
-    def visit(self, cpu: Any, address: int, size: int, data: Any) -> None:
-        if address in self.starts and self.last[0] not in self.starts[address]:
-            self.parts.append(Counter())
-        self.parts[-1][self.last, (address, size)] += 1
-        self.last = (address, size)
-
-
 def _costs(cpu: unicorn.Uc, image: Image, parts: list[Edges]) -> list[Cost]:
     core, harness = image.core, image.functions[ENTRY]
 
     @cache
     def decoded(block: Block) -> list[cycles.Instruction]:
-        return cycles.decode(bytes(cpu.mem_read(*block))) if block[1] and block[0] not in harness else []
+        return cycles.decode(bytes(cpu.mem_read(*block))) if block[0] >= FLASH_START and block[0] not in harness else []
 
     @cache
     def edge_cycles(source: Block, block: Block) -> int:
