@@ -98,6 +98,7 @@ class Run:
     learning_rate: float | None
     seconds: float
     seed: int
+    interrupted: bool = False
 
 
 @dataclass(frozen=True)

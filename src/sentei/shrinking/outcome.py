@@ -53,6 +53,7 @@ def conclude(session: Session, given: nn.Module, method: str, baseline: Score) -
         learning_rate=session.rate,
         seconds=time.monotonic() - session.started,
         seed=problem.seed,
+        interrupted=session.interrupted,
     )
     return Result(_as_given(model, given), run, problem.calibration)
 
