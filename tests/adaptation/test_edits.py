@@ -223,6 +223,14 @@ def test_an_activation_shared_with_a_training_only_head():
     assert_close(adapted.train()(X)[1], model.b(X).relu())
 
 
+def test_weight_norm_can_still_be_removed():
+    model = Bare()
+    nn.utils.parametrizations.weight_norm(model.a)
+    adapted = adapt(model, X)
+    nn.utils.parametrize.remove_parametrizations(adapted.a, "weight")
+    assert_close(adapted(X), adapted.out(adapted.c(adapted.bn(adapted.b(adapted.a(X).relu())))))
+
+
 def test_no_rule_is_put_where_gradient_checkpointing_would_lose_it():
     class Checkpointed(Written):
         saving = True

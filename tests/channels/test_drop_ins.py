@@ -137,7 +137,7 @@ def test_a_users_subclass_copies_converts_compiles_and_exports(hard):
     assert want.shape == (2, 6) and isinstance(small, LastStep)
     assert_close(pickle.loads(pickle.dumps(small))(x), want)
     assert_close(copy.deepcopy(small).double()(x.double()).float(), want)
-    assert_close(torch.compile(small, backend="eager")(x), want)
+    assert_close(torch.compile(small, backend="aot_eager")(x), want)
     assert_close(torch.export.export(small, (x,)).module()(x), want)
 
 

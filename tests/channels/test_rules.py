@@ -126,6 +126,22 @@ def test_a_module_shared_in_a_plain_sequential():
     assert_close(model(X), F.softplus(F.hardtanh(X)).tanh())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_what_would_lose_the_rules_is_refused():
+    model = change(Coder(), "sigmoid", [Change(replace="relu")] * 2)
+    shared = nn.Tanh()
+    stack = change(nn.Sequential(shared, shared), "tanh", [Change(replace="relu"), None])
+    for attempt in (
+        lambda: torch.jit.script(nn.Sequential(model)),
+        lambda: torch.fx.symbolic_trace(model),
+        lambda: stack[:1],
+    ):
+        with pytest.raises(SenteiError, match="changed"):
+            attempt()
+    assert_close(torch.jit.trace(model, X)(X), X.abs())
+    assert type(type(model)()) is Coder
+
+
 def test_rules_outlive_reformatting_but_not_new_calls():
     class Reformatted(nn.Module):
         def forward(self, x):

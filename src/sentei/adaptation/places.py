@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from sentei.adaptation.flow import Flow, Node
 from sentei.adaptation.records import Place
@@ -15,12 +16,14 @@ _FUSED = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
 class Places:
     def __init__(self, model: nn.Module, flows: list[Flow]) -> None:
         self._flows = flows
-        self._fused = {
+        self._through_sites = {
             path
             for root, m in model.named_modules()
             if isinstance(m, _FUSED)
             for path, _ in m.named_modules(prefix=root)
         }
+        # A generated subclass would hide the class that `remove_parametrizations` looks for.
+        self._through_sites |= {path for path, m in model.named_modules() if parametrize.is_parametrized(m)}
         self._barred = {rule.site for rule in rules_of(model) if any(c.replace or c.after for c in rule.changes)}
         self._barred.update(*(flow.replayed for flow in flows))
         self._visits = defaultdict(list)
@@ -33,7 +36,7 @@ class Places:
         if node.visit is None or node.visit.site in self._barred:
             return None
         calls = [call for flow in self._flows for call in flow.calls.get(node.module, ())]
-        if node.module not in self._fused and all(
+        if node.module not in self._through_sites and all(
             result and result.identity == node.identity and (is_alone or not instead) for result, is_alone in calls
         ):
             return Place(node.module)

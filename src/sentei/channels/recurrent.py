@@ -132,6 +132,9 @@ def _reversed(x: Tensor, batch_sizes: Tensor | None) -> Tensor:
 
 
 def _fused(kind: str, x: Tensor, h: Tensor, c: Tensor | None, w: Weights, batch_sizes: Tensor | None) -> Outputs:
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # torch.compile fails on these operators, and leaves torch's own layers out of its graphs too.
+        return torch.compiler.disable(_fused)(kind, x, h, c, w, batch_sizes)
     op = getattr(torch, kind.lower())
     state = h[None] if c is None else (h[None], c[None])
     # One layer, no dropout, one direction. cuDNN keeps what a backward pass needs only when told that it is training.
@@ -268,7 +271,7 @@ class RNNCell(_Cell, nn.RNNCell):
 
 
 _DROP_INS = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN, nn.LSTMCell: LSTMCell, nn.GRUCell: GRUCell, nn.RNNCell: RNNCell}
-RECURRENT = tuple(_DROP_INS)
+RECURRENT: tuple[type[nn.Module], ...] = tuple(_DROP_INS)
 
 
 def kind_of(layer: Any) -> str:

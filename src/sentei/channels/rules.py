@@ -127,6 +127,10 @@ def _shortest_cycle(changes: list[Change]) -> tuple[Change, ...]:
 def _under_rules(method: Callable, name: str) -> Callable:
     @functools.wraps(method)
     def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(value, torch.fx.Proxy) for value in (*args, *kwargs.values())):  # its methods bypass modes
+            raise UnsupportedError(
+                f"torch.fx would miss what sentei changed in {type(self).__name__}: use torch.export"
+            )
         applier = _Applier(self, name, sys._getframe())
         token = _innermost.set(applier)
         try:

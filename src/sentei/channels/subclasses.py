@@ -65,6 +65,9 @@ def _subclass(base: type, variant: Variant) -> type:
         label = (variant.replace or base.__name__) + (f"+{variant.after}" if variant.after else "")
         members["_get_name"] = lambda self: label
     members["__reduce_ex__"] = lambda self, _: (_blank, (base, variant), self.__getstate__())
+    members |= {"__init__": _start_afresh, "__prepare_scriptable__": _refuse_scripting}
+    if variant.wrapped and base.forward is nn.Sequential.forward:  # type: ignore[attr-defined]
+        members["__getitem__"] = _refuse_slices
     members |= {"_sentei_base": base, "_sentei_variant": variant, "__module__": base.__module__}
     return type(base.__name__, (parent,), members)
 
@@ -78,6 +81,25 @@ def _with_activations(inner: Callable, variant: Variant) -> Callable:
         return activate(after, result) if after else result
 
     return forward
+
+
+def _start_afresh(self: Any, *args: Any, **kwargs: Any) -> None:
+    """`type(model)(...)` builds a new model, which has none of the old one's changes."""
+    self.__class__ = self._sentei_base
+    self.__init__(*args, **kwargs)
+
+
+def _refuse_scripting(self: nn.Module) -> None:
+    """TorchScript would compile the source of the original class, and so compute something else."""
+    raise UnsupportedError(
+        f"sentei changed this {type(self).__name__}: use torch.export or torch.jit.trace, not script"
+    )
+
+
+def _refuse_slices(self: nn.Sequential, index: Any) -> nn.Module:
+    if isinstance(index, slice):
+        raise UnsupportedError("a slice of this Sequential would lose what sentei changed in it")
+    return nn.Sequential.__getitem__(self, index)
 
 
 def _blank(base: type, variant: Variant) -> Any:
