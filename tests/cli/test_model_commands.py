@@ -43,6 +43,16 @@ def build():
 def with_settings():
     return dict(zip(("model", "train", "val"), build()), metric="f1", max_drop=0.5)
 
+def interrupted():
+    calls = iter(range(100))
+
+    def loss(outputs, targets):
+        if outputs.requires_grad and next(calls, None) == 50:
+            raise KeyboardInterrupt
+        return nn.functional.cross_entropy(outputs, targets)
+
+    return dict(zip(("model", "train", "val"), build()), loss=loss)
+
 def broken():
     return 1 / 0
 
@@ -128,9 +138,14 @@ def test_a_missed_goal_has_its_own_status(cli, task):
     assert outcome.status == 3 and "Goal not met" in outcome.out and "report.html" in contents("out")
 
 
-def test_a_model_that_cannot_be_compiled_is_still_written(cli, task):
+def test_an_interrupted_run_does_not_replace_an_earlier_one(cli, task):
     Path("out").mkdir()
-    Path("out/net.sentei").write_text("of another model")
+    Path("out/model.sentei").write_text("earlier")
+    assert cli("shrink task.py:interrupted --keep 0.5 --steps 200 -o out").status == 3
+    assert Path("out/model.sentei").read_text() == "earlier" and len(contents("out/short-of-goal")) == 3
+
+
+def test_a_model_that_cannot_be_compiled_is_still_written(cli, task):
     outcome = cli("shrink task.py:Spectral --weights weights.pt --data data.npz --keep 0.5 --steps 0 -o out")
     assert outcome.status == 3 and "could not be compiled" in outcome.err and "bessel_j0" in outcome.err
     assert sorted(contents("out")) == ["model.sentei", "report.html"]

@@ -81,37 +81,39 @@ def protect(sources: Iterable[Path | None], outputs: Iterable[Path]) -> None:
     """Refuse to write over a file that the command reads."""
     present = [source for source in sources if source and source.exists()]
     for output in outputs:
+        if output.is_dir():
+            raise SenteiError(f"cannot write {output}: it is a folder")
         if output.exists() and any(output.samefile(source) for source in present):
             raise SenteiError(f"{output} is an input of this command and would be overwritten: choose another --out")
 
 
 @contextlib.contextmanager
-def staged(folder: Path, names: Iterable[str]) -> Iterator[Path]:
-    """A scratch folder whose files of these names replace those in `folder` if the block succeeds.
-
-    The names are one set: a file of an earlier run that this run did not write is removed.
-    """
-    targets = [folder / name for name in names]
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """A place to gather output before `publish`. Making it first finds an unwritable folder before any work is done."""
     if folder.exists() and not folder.is_dir():
         raise SenteiError(f"--out needs a folder, but {folder} is a file")
-    for target in targets:
-        if target.is_dir():
-            raise SenteiError(f"cannot write {target}: it is a folder")
     made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        stage = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
+        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
     except OSError as error:
         raise SenteiError(f"cannot write to {folder}: {error.strerror}") from error
     try:
-        yield stage
-        for target in targets:
-            if (stage / target.name).exists():
-                os.replace(stage / target.name, target)
-            else:
-                target.unlink(missing_ok=True)
+        yield scratch
     finally:
-        shutil.rmtree(stage)
+        shutil.rmtree(scratch)
         for parent in made:
             with contextlib.suppress(OSError):  # it stays unless it is empty
                 parent.rmdir()
+
+
+def publish(scratch: Path, folder: Path, names: Iterable[str]) -> list[Path]:
+    """Move a set of files into place. One of an earlier set that the new set lacks is removed, as it would mislead."""
+    targets = [folder / name for name in names]
+    folder.mkdir(exist_ok=True)
+    for target in targets:
+        if (scratch / target.name).exists():
+            os.replace(scratch / target.name, target)
+        else:
+            target.unlink(missing_ok=True)
+    return [target for target in targets if target.exists()]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import sentei
 from sentei.cli import comparing, terminal
 from sentei.cli.comparing import ABOUT, MODEL, NET, REPORT
-from sentei.cli.files import staged
+from sentei.cli.files import protect, publish, scratch_in
 from sentei.cli.progress import search_progress, step_bar
 
 UNITS = 96
@@ -35,7 +35,8 @@ class DigitLSTM(nn.Module):
 def run_demo(out: Path, seed: int, as_json: bool) -> None:
     torch.set_num_threads(1)  # more would only slow so small a model
     torch.manual_seed(seed)
-    with staged(out, ABOUT) as stage:
+    protect([], [out / name for name in ABOUT])
+    with scratch_in(out) as stage:
         train, val, test = _digits()
         terminal.note(f"1/3 Training an LSTM of {UNITS} units on handwritten digits")
         model = _trained(train)
@@ -55,8 +56,8 @@ def run_demo(out: Path, seed: int, as_json: bool) -> None:
             sentei.save(nets[1], stage / NET)
             result.report(stage / REPORT, figures)
             nets[1].export(out / "firmware", format="c", name="digits")
-    written = {out / name: about for name, about in ABOUT.items()} | {out / "firmware": "the same, as a C library"}
-    comparing.show_outcome(result.run, figures, written, as_json)
+        written = {path: ABOUT[path.name] for path in publish(stage, out, ABOUT)}
+    comparing.show_outcome(result.run, figures, written | {out / "firmware": "the same, as a C library"}, as_json)
 
 
 def _digits() -> tuple[Pair, Pair, Pair]:

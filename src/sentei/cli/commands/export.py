@@ -33,7 +33,7 @@ class Destination:
 
 def export_net(source: NetSource, files: list[str], shapes: list[str], to: Destination, as_json: bool) -> None:
     format = to.checked_format()
-    protect([source.path], [to.path])
+    protect([source.path], [] if format == "c" else [to.path])
     with terminal.working("exporting"):
         example = source.example(files, shapes, guess=format != "c") if format == "c" or files or shapes else None
         net = source.net(example)
@@ -59,10 +59,7 @@ def export_fastmath(to: Destination, as_json: bool) -> None:
         raise SenteiError("fastmath is exported as a C header only")
     if to.name or to.target:
         raise SenteiError("fastmath's header suits every target, and takes no --name")
-    header = to.path if to.path.suffix == ".h" else to.path / "sentei_fastmath.h"
-    header.parent.mkdir(parents=True, exist_ok=True)
-    fastmath.export(header)
-    _announce("c", [header], {}, as_json)
+    _announce("c", [fastmath.export(to.path)], {}, as_json)
 
 
 def _announce(format: str, written: list[Path], shapes: dict[str, Any], as_json: bool) -> None:

@@ -59,7 +59,8 @@ def _example(model: nn.Module, files: list[str], shapes: list[str]) -> tuple[Any
 
 def _layers(model: nn.Module, example: tuple[Any, ...]) -> list[dict[str, Any]]:
     """The modules with parameters of their own or no children, in the order of their first call."""
-    model, layers = copy_model(model).eval(), {}
+    model = copy_model(model).eval()
+    layers: dict[str, dict[str, Any]] = {}
 
     def record(name: str, module: nn.Module, _: Any, output: Any) -> None:
         shape = next((list(y.shape) for y in tensors_in(output)), [])

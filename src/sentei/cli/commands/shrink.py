@@ -1,6 +1,7 @@
 """`sentei shrink`: from the user's model and data to a smaller model, its compiled net and a report."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ import sentei
 from sentei.cli import comparing, tasks, terminal
 from sentei.cli.comparing import ABOUT, MODEL, NET, REPORT
 from sentei.cli.datasets import DataFiles
-from sentei.cli.files import protect, staged
+from sentei.cli.files import protect, publish, scratch_in
 from sentei.cli.progress import search_progress
 from sentei.errors import SenteiError
 from sentei.report import Figure
 
+SHORTFALL = "short-of-goal"  # the folder for a run that must not replace an earlier one
 _GOALS = ("max_drop", "min_score", "keep", "max_cost")
 
 
@@ -29,21 +31,29 @@ def run_shrink(
 ) -> bool:
     """Returns whether everything that was asked for was achieved."""
     file, name = tasks.split_spec(spec)
-    protect([weights, *(files.paths if files else ())], [out / each for each in ABOUT])
+    outputs = [folder / each for folder in (out, out / SHORTFALL) for each in ABOUT]
+    protect([weights, *(files.paths if files else ())], outputs)
+    if core and not all(map(find_spec, ("unicorn", "ziglang"))):  # better now than after the search
+        raise SenteiError('--target needs the emulator and its compiler: pip install "sentei[mcu]"')
     if int(os.environ.get("RANK", 0)) and torch.distributed.is_torchelastic_launched():  # only the first one writes
         with tasks.users_code(file):
             sentei.shrink(**_arguments(file, name, weights, files, settings))
         return True
-    with staged(out, ABOUT) as stage, tasks.users_code(file):
+    with scratch_in(out) as stage, tasks.users_code(file):
         arguments = _arguments(file, name, weights, files, settings)
         with search_progress() as progress:
-            result = sentei.shrink(**arguments | {"progress": progress})
+            arguments["progress"] = progress
+            result = sentei.shrink(**arguments)
         sentei.save(result.model, stage / MODEL)
         figures, complete = _deploy(arguments, result, core, stage / NET)
         result.report(stage / REPORT, figures)
-        written = {out / each: about for each, about in ABOUT.items() if (stage / each).exists()}
+        achieved = result.met and complete and not result.run.interrupted
+        if not achieved and any((out / each).exists() for each in ABOUT):
+            terminal.note(f"This run fell short, so the earlier files in {out} stay.")
+            out /= SHORTFALL
+        written = {path: ABOUT[path.name] for path in publish(stage, out, ABOUT)}
     comparing.show_outcome(result.run, figures, written, as_json)
-    return result.met and complete
+    return achieved
 
 
 def _arguments(
