@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from sentei.codegen.machine import Machine
 from sentei.graph.ir import Graph, Node
-from sentei.graph.operators import ELEMENTWISE
+from sentei.graph.operators import ELEMENTWISE, INT16
 
 _ANCHORS = {"linear", "conv", "matmul", "reduce", "pool", "gather"}
 _MOST = 48  # nodes in one formula
@@ -51,6 +51,8 @@ def fuse(graph: Graph, machine: Machine) -> dict[Node, Group]:
         space = group.anchor.inputs[0] if side == "before" and group.anchor else group.last.output
         if node.output.shape != space.shape:
             return None
+        if node.op == "cast" and node.output.dtype == INT16 and group.anchor and not _takes_conv(group, tallest):
+            return None  # what must reach memory anyway should do so in 16 bits
         if node.op in ELEMENTWISE and len(getattr(group, side)) < _MOST:
             getattr(group, side).add(node)
             formulas[node] = place

@@ -75,7 +75,7 @@ ELEMENTWISE = {
     "quantise": Elementwise("fw", integer_reference.quantise),  # (x, fraction bits), giving int16
     "dequantise": Elementwise("i", integer_reference.dequantise),  # (x, bits=), giving float32
     "mul_high": Elementwise("ww", integer_reference.mul_high),
-    "shift_right": Elementwise("w", lambda x, shift: x >> shift),
+    "shift_right": Elementwise("i", lambda x, shift: x >> shift),
     "rescale": Elementwise("w", integer_reference.rescale),  # (x, shift=, width=)
     "lookup": Elementwise("w", integer_reference.lookup),  # (x, table=, low=, shift=)
 }

@@ -36,7 +36,7 @@ def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.nda
     return np.asarray(y if bias is None else y + bias)
 
 
-def _windows(x: np.ndarray, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
+def windows_of(x: np.ndarray, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
     """[N, C, ...] as [N, C, *positions, *kernel]."""
     spans = tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True))
     view = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
@@ -44,7 +44,7 @@ def _windows(x: np.ndarray, kernel: Sequence[int], stride: Sequence[int], dilati
 
 
 def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, groups: int, **window: Any) -> np.ndarray:
-    windows = np.moveaxis(_windows(x, weight.shape[2:], **window), 1, x.ndim - 1)  # [N, *positions, C, *kernel]
+    windows = np.moveaxis(windows_of(x, weight.shape[2:], **window), 1, x.ndim - 1)  # [N, *positions, C, *kernel]
     rows = windows.reshape(*windows.shape[: x.ndim - 1], groups, weight[0].size)
     parts = [linear(rows[..., g, :], w.reshape(len(w), -1), None) for g, w in enumerate(np.split(weight, groups))]
     y = np.concatenate(parts, -1)
@@ -52,7 +52,7 @@ def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, groups: int
 
 
 def pool(x: np.ndarray, kind: str, **window: Any) -> np.ndarray:
-    windows = _windows(x, **window)
+    windows = windows_of(x, **window)
     return reduce(windows, kind, tuple(range(x.ndim, windows.ndim))).reshape(windows.shape[: x.ndim])
 
 

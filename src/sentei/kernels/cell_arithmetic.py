@@ -29,7 +29,7 @@ class Floats:
         """The product with the rows `taken` of one of the cell's `matrices`."""
         weight, bias = (None if array is None else array[taken] for array in self.cell.matrices[matrix])
         assert weight is not None
-        narrow = self.cell.narrow and pays(self.b.machine, weight) and np.isfinite(weight).all()
+        narrow = self.cell.narrow and pays(self.b.machine, *weight.shape) and np.isfinite(weight).all()
         return (NarrowMatrix if narrow else Matrix)(self.b, name, weight, bias, parts, rows)
 
     def load(self, name: str, pointer: Pointer, lanes: int) -> Any:

@@ -130,12 +130,7 @@ class Fixed:
             return replace(wide, bits=wide.bits + narrow.bits)
         op, dropped = "mul", 0
         if narrow.peak * wide.peak > _LIMIT:
-            if not narrow.fits(16):
-                top = narrow.at(narrow.safe_bits(15))
-                step = 1 << narrow.bits - top.bits
-                rest = self.f("sub", narrow.raw, self.f("mul", top.raw, step))
-                return wide * top + wide * Fixed(self.f, rest, narrow.bits, 0, step - 1).within(16)
-            op, dropped = "mul_high", 16
+            op, dropped, narrow = "mul_high", 16, narrow.within(16)
             wide = wide.at(wide.bits + wide.room) if wide.room > 6 else wide
         ends = [(a * b) >> dropped for a in (wide.low, wide.high) for b in (narrow.low, narrow.high)]
         return Fixed(self.f, self.f(op, wide.raw, narrow.raw), wide.bits + narrow.bits - dropped, min(ends), max(ends))

@@ -13,7 +13,7 @@ from sentei.codegen.machine import Machine
 from sentei.kernels.activations import Apply
 
 _ACTIVATIONS, _WEIGHTS = 32767, 65535  # the greatest lengths, as integers
-_DEEPEST = 1 << 16  # beyond this, too few bits are left for each term
+_DEEPEST = 8192  # the error grows with the root of the depth, and beyond this would pass 1e-3
 
 
 def _before_rounding(length: int, depth: int) -> float:
@@ -38,9 +38,11 @@ def row_scales(f: Apply, square: Any, depth: int) -> tuple[Any, Any]:
     return unit, 1.0 / unit
 
 
-def pays(machine: Machine, weight: np.ndarray) -> bool:
-    """Whether 16 bits are quicker for weights of [columns, depth]."""
-    columns, depth = weight.shape
+def pays(machine: Machine, columns: int, depth: int, reuse: float = 1) -> bool:
+    """Whether 16 bits are quicker. `reuse` is the number of rows that each activation is part of."""
+    if not 0 < depth <= _DEEPEST:
+        return False
     if not machine.pairs:  # then the only gain is in reading half the bytes
-        return depth <= _DEEPEST and weight.nbytes > machine.near_cache and columns >= 64
-    return 16 <= depth <= _DEEPEST and columns >= 48 and weight.size >= 4096
+        return reuse == 1 and columns >= 64 and 4 * columns * depth > machine.near_cache
+    # Scaling an activation, and scaling a sum back, each undo the gain on twenty-odd multiply-adds.
+    return 24 / (columns * reuse) + 20 / depth < 0.82

@@ -15,7 +15,9 @@ from sentei.kernels.fixed_cell import CELL_WIDTH, CellBits
 _WITHOUT_RULE = ("elu", "softsign", "softplus")
 
 
-def integer_cell(node: Node, input_bits: int, peaks: list[float]) -> Cell:
+def integer_cell(
+    node: Node, input_bits: int, peaks: list[float], rows: dict[tuple[Node, str], list[np.ndarray]]
+) -> Cell:
     """`peaks` are the largest h, and for an LSTM the largest c, that calibration saw."""
     cell: Cell = node.attrs["cell"]
     for activation in (cell.gate, cell.candidate, cell.output):
@@ -33,7 +35,7 @@ def integer_cell(node: Node, input_bits: int, peaks: list[float]) -> Cell:
     source_bits = {"x": input_bits, "h": h_bits, "wide": wide_bits}
     rounded, product_bits = {}, dict.fromkeys(source_bits, 0)
     for name, (weight, bias) in cell.matrices.items():
-        rounded[name], product_bits[name] = round_weights(weight, bias, source_bits[name], 32768)
+        rounded[name], product_bits[name] = round_weights(weight, bias, source_bits[name], 32768, rows[node, name])
     of_x, of_h = rounded["x"], rounded["h"]
     peephole, peephole_bits = None, 0
     if cell.peephole is not None:

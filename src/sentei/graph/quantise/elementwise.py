@@ -3,11 +3,13 @@
 A chain of operators on one tensor, such as a GELU, becomes a single table.
 """
 
+from typing import Any
+
 import numpy as np
 
 from sentei.graph import operators, ops
 from sentei.graph.ir import Graph, Node, Value
-from sentei.graph.operators import BOOL, ELEMENTWISE, FLOAT, INT32
+from sentei.graph.operators import BOOL, ELEMENTWISE, FLOAT, INT32, INT64
 from sentei.graph.quantise.curves import Function, even_curve, logarithmic_curve
 from sentei.graph.quantise.tensors import Tensors, refuse, widened
 from sentei.kernels import fixed
@@ -94,7 +96,7 @@ def _by_rule(tensors: Tensors, node: Node) -> Fixed | Value:
         )
     varying = [x for x in node.inputs if x.dtype == FLOAT and x.data is None]
 
-    def operand(x: Value) -> object:
+    def operand(x: Value) -> Any:
         if x.dtype != FLOAT:
             return tensors.other(x)
         if x.data is not None:
@@ -103,7 +105,19 @@ def _by_rule(tensors: Tensors, node: Node) -> Fixed | Value:
             return widened(tensors.narrow(x))
         return tensors.wide(x)
 
-    return fixed.apply(tensors.apply, node.op, *map(operand, node.inputs))  # type: ignore[no-any-return]
+    operands = [operand(x) for x in node.inputs]
+    if node.op == "mul" and all(isinstance(x, Fixed) and not x.fits(16) for x in operands):
+        return _long_product(*operands, peak=tensors.ranges[node.output].peak)
+    return fixed.apply(tensors.apply, node.op, *operands)  # type: ignore[no-any-return]
+
+
+def _long_product(a: Fixed, b: Fixed, peak: float) -> Fixed:
+    """Of two statistics, such as a sum and 1 / its count. Each may be huge, but not both at once, so it takes 64 bits."""
+    bits = min(a.bits + b.bits, fixed.bits_for(64 * peak or 1.0, fixed.WIDEST - 1))
+    raw, shift, edge = ops.cast(a.raw, INT64) * ops.cast(b.raw, INT64), a.bits + b.bits - bits, 1 << fixed.WIDEST - 2
+    while shift:
+        raw, shift = ops.apply("shift_right", raw, shift=min(shift, 31)), max(shift - 31, 0)
+    return Fixed(a.f, ops.cast(ops.apply("min", ops.apply("max", raw, -edge), edge), INT32), bits, -edge, edge)
 
 
 def _limits(tensors: Tensors, node: Node, varying: list[Value]) -> tuple[float, float]:

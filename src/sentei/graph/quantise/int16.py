@@ -14,22 +14,29 @@ from sentei.graph.ir import Graph, Node, Value
 from sentei.graph.operators import FLOAT, INT16
 from sentei.graph.rewrite import rewrite
 from sentei.kernels.narrow import narrow_weights, pays, row_scales
+from sentei.kernels.winograd import choose_scheme
 
 
 def narrow_products(graph: Graph, machine: Machine) -> Graph:
     def rule(new: Graph, node: Node, inputs: list[Value]) -> tuple[Value, ...] | Value | None:
         if node.op == "recurrent":
             return new.add_all(node.op, *inputs, **{**node.attrs, "cell": replace(node.attrs["cell"], narrow=True)})
-        if node.op not in ("linear", "conv"):
-            return None
-        weight = node.attrs["weight"]
-        if weight.shape[1] < 16 or not pays(
-            machine, weight[:: node.attrs.get("groups", 1)].reshape(-1, weight[0].size)
-        ):
-            return None
-        return _narrowed(node, inputs[0]) if np.isfinite(weight).all() else None
+        if node.op in ("linear", "conv") and _gains(node, machine) and np.isfinite(node.attrs["weight"]).all():
+            return _narrowed(node, inputs[0])
+        return None
 
     return rewrite(graph, rule)
+
+
+def _gains(node: Node, machine: Machine) -> bool:
+    weight = node.attrs["weight"]
+    if node.op == "linear":
+        return pays(machine, *weight.shape)
+    stride, groups = node.attrs["stride"], node.attrs["groups"]
+    plain = {groups, *stride, *node.attrs["dilation"]} == {1}
+    if weight.shape[1] < 8 or (plain and choose_scheme(machine, weight, node.output.shape[2:], None)):
+        return False  # Winograd's method, which needs floats, saves more
+    return pays(machine, len(weight) // groups, weight[0].size, math.prod(weight.shape[2:]) / math.prod(stride))
 
 
 def _narrowed(node: Node, x: Value) -> Value:

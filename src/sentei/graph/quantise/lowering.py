@@ -75,7 +75,10 @@ class Lowering:
         name, y = node.attrs["name"], node.output
         bits = self.tensors.bits(y)
         if bits is None and self.tensors.readers[y]:
-            raise SenteiError(f"input {name!r} is zero all through the calibration data, so its scale is unknown")
+            raise SenteiError(
+                f"input {name!r} is zero all through the calibration data, so its scale is unknown. If it is a state, "
+                "calibrate with the states of real use; if it is always zero, say so with `constants`"
+            )
         x = self.new.input(name, FLOAT, y.shape)
         raw = self.new.add("quantise", x, self.new.constant((bits or 0) + self.gains.get(name, 0), INT32))
         self.tensors.put(y, Fixed(self.tensors.apply, raw, bits or 0))
@@ -121,7 +124,7 @@ class Lowering:
         x, width = tensors.narrow(node.inputs[0]), input_width(weight)
         if not x.fits(width):
             x = tensors.exactly(node.inputs[0], x.safe_bits(width), width)
-        rounded, bits = round_weights(weight, bias, x.bits, x.peak)
+        rounded, bits = round_weights(weight, bias, x.bits, x.peak, tensors.rows[node, "x"])
         sums = self.new.add(node.op, x.raw, **{**node.attrs, "weight": rounded.weight, "bias": rounded.bias})
         factors = rounded.factors.reshape(-1, *(1,) * (y.rank - 2 if node.op == "conv" else 0))
         peak = rounded.largest_result(x.peak)
@@ -185,7 +188,7 @@ class Lowering:
             _finite(node, array if isinstance(array, np.ndarray) else None)
         x = tensors.narrow(node.inputs[0])
         peaks = [max(tensors.ranges[a].peak, tensors.ranges[b].peak) for a, b in zip(initial, sequences, strict=True)]
-        cell = integer_cell(node, x.bits, peaks)
+        cell = integer_cell(node, x.bits, peaks, tensors.rows)
         bits = CellBits(*cell.bits or ())
         formats = {INT16: (bits.h, 16), INT32: (bits.c, CELL_WIDTH)}
         states = [tensors.exactly(state, *form).raw for state, form in zip(initial, formats.values(), strict=False)]

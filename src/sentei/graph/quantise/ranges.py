@@ -1,5 +1,7 @@
-"""Runs a float graph on the calibration inputs, and notes how large each tensor gets."""
+"""Runs a float graph on the calibration inputs, and notes how large each tensor gets and what products take."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,12 +9,14 @@ import numpy as np
 
 from sentei.errors import SenteiError
 from sentei.graph.evaluate import bind_sizes, evaluate_all
-from sentei.graph.ir import Graph, Value
+from sentei.graph.ir import Graph, Node, Value
 from sentei.graph.operators import FLOAT
+from sentei.graph.reference import windows_of
 
 Batches = Sequence[Sequence[np.ndarray]]  # each has an array for every input of the graph
 MOVES = ("reshape", "transpose", "expand", "slice")
 _MASKED = -5000.0  # before a softmax, anything lower only means "leave this out"
+_MOST_ROWS, _DEEPEST = 2048, 1536
 
 
 @dataclass
@@ -36,14 +40,26 @@ class Range:
 class Observed:
     ranges: dict[Value, Range] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)  # the largest of each size symbol
+    # Some of the rows that each matrix multiplies, by its node and its name in `Cell.matrices`.
+    rows: dict[tuple[Node, str], list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
 
 
 def observe(graph: Graph, batches: Batches) -> Observed:
     seen, scores = Observed(), _softmax_scores(graph)
+    random = np.random.RandomState(0)  # whose stream NumPy never changes
     for batch in batches:
         for name, size in bind_sizes(graph, [x.shape for x in batch]).items():
             seen.sizes[name] = max(size, seen.sizes.get(name, 0))
-        for value, array in evaluate_all(graph, batch).items():
+        arrays = evaluate_all(graph, batch)
+        for node in graph.nodes:
+            for name, (rows, rank) in _rows(node, arrays).items():
+                if 0 < math.prod(rows.shape[rank:]) <= _DEEPEST and rows.size:
+                    count = min(math.prod(rows.shape[:rank]), -(-_MOST_ROWS // len(batches)))
+                    picks = np.unravel_index(
+                        random.choice(math.prod(rows.shape[:rank]), count, False), rows.shape[:rank]
+                    )
+                    seen.rows[node, name].append(rows[picks].reshape(count, -1))
+        for value, array in arrays.items():
             if value.dtype != FLOAT:
                 continue
             found = seen.ranges.setdefault(value, Range())
@@ -58,8 +74,20 @@ def observe(graph: Graph, batches: Batches) -> Observed:
                 array = array[(floor < array) & (array < np.inf)]
                 low, high = float(array.min(initial=np.inf)), float(array.max(initial=-np.inf))
             found.include(low, high)
-    _widen_initial_states(graph, seen.ranges)
     return seen
+
+
+def _rows(node: Node, arrays: dict[Value, np.ndarray]) -> dict[str, tuple[np.ndarray, int]]:
+    """What the node's matrices multiply, and how many of its axes count the rows."""
+    if node.op == "recurrent":
+        return {"x": (arrays[node.inputs[0]], 2), "h": (arrays[node.output], 2)}
+    if node.op == "linear":
+        return {"x": (arrays[node.inputs[0]][None], node.output.rank)}
+    if node.op == "conv" and node.attrs["groups"] == 1:
+        x, attrs = arrays[node.inputs[0]], node.attrs
+        windows = windows_of(x, attrs["weight"].shape[2:], attrs["stride"], attrs["dilation"])
+        return {"x": (np.moveaxis(windows, 1, x.ndim - 1), x.ndim - 1)}
+    return {}
 
 
 def _softmax_scores(graph: Graph) -> set[Value]:
@@ -78,14 +106,3 @@ def _softmax_scores(graph: Graph) -> set[Value]:
         elif node.op in (*MOVES, "add", "sub", "where", "max", "reduce", "concat", "pad") and node.output in scores:
             scores.update(node.inputs)
     return scores
-
-
-def _widen_initial_states(graph: Graph, ranges: dict[Value, Range]) -> None:
-    """A state that the caller carries from call to call is often zero in the calibration data, but not in use."""
-    for node in graph.nodes:
-        if node.op == "recurrent":
-            for state, sequence in zip(node.inputs[1:], (node.output, *node.outputs[3:]), strict=False):
-                while state.node.op in MOVES:
-                    state = state.node.inputs[0]
-                if state.node.op == "input":
-                    ranges[state].include(ranges[sequence].low, ranges[sequence].high)

@@ -25,7 +25,7 @@ class Tensors:
     def __init__(self, old: Graph, seen: Observed, lower: Callable[[Node], None]) -> None:
         """`lower` is called for a node whose result is wanted and has not been put yet."""
         self.new = Graph(example=dict(old.example), structure=old.structure, requirements=dict(old.requirements))
-        self.ranges, self.sizes = seen.ranges, seen.sizes
+        self.ranges, self.sizes, self.rows = seen.ranges, seen.sizes, seen.rows
         self.readers, self._outputs, self._lower = old.readers(), set(old.outputs.values()), lower
         self.numbers: dict[Value, Fixed] = {}  # whose `raw` may be int16
         self.others: dict[Value, Value] = {}  # integers and truth values, which stay what they were
@@ -53,8 +53,8 @@ class Tensors:
 
     def _will_be_fused(self, value: Value) -> bool:
         reader = self.only_reader(value)
-        if reader is None or not (reader.op in ELEMENTWISE or reader.op == "reduce"):
-            return False
+        if reader is None or reader.op not in ELEMENTWISE:
+            return reader is not None and reader.op == "reduce" and value.node.op == "mul"  # as in a sum of squares
         alone = all(x is value or x.data is not None for x in reader.inputs)
         return alone or (value.node.op in ELEMENTWISE and value.shape == reader.output.shape)
 
