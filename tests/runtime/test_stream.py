@@ -218,7 +218,7 @@ def test_state_can_be_read_set_and_reset(net, x):
 def test_a_failed_call_says_why_and_keeps_the_state(net, x):
     stream = net.stream()
     stream.feed(x[:, :8])
-    with pytest.raises(sentei.SenteiError, match="reset.. before changing the batch size"):
+    with pytest.raises(sentei.SenteiError, match=r"reset\(\) before changing the batch size"):
         stream.step(x[:2, 0])
     with pytest.raises(sentei.SenteiError, match=r"has shape \[3, 9, 6\], but the model takes \[batch, 6\]"):
         stream.step(x)

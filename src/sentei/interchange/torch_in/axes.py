@@ -67,7 +67,7 @@ def name_symbols(capture: Capture, free: Collection[Axis], named: Mapping[Axis, 
     for name, x in capture.inputs.items():
         for i in range(x.dim()):
             symbol = symbol_at(capture, (name, i))
-            if (name, i) in free and symbol not in names and (i == 0 or x.dim() < 4 or symbol in roles):
+            unnamed = symbol is not None and symbol not in names
+            if unnamed and (name, i) in free and (i == 0 or x.dim() < 4 or symbol in roles):
                 names[symbol] = symbol_name(roles.get(symbol, "length" if i else "batch"), names.values())
-    names.pop(None, None)
     return names

@@ -109,7 +109,9 @@ def capture(model: nn.Module, signature: Signature, tensors: Mapping[str, Tensor
         program = torch.export.export(flat, ([x.clone() for x in tensors.values()],), dynamic_shapes=(shapes,))
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
-    assumptions = [guard.expr for guard in fakes[0].fake_mode.shape_env.guards]
+    sizes = fakes[0].fake_mode.shape_env  # it may have merged or fixed symbols since a condition was noted
+    assumptions = [sizes.replace(guard.expr) for guard in sizes.guards]
+    decisions = {sizes.replace(condition): where for condition, where in decisions.items()}
     outputs, structure, longest_matters = found[-1]
     inputs = dict(zip(tensors, fakes, strict=True))
     return Capture(program, inputs, outputs, structure, decisions, assumptions, longest_matters)

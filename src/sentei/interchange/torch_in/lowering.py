@@ -24,7 +24,7 @@ from sentei.interchange.torch_in.sizes import MustBeFixed, Ratio, Symbols, as_op
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 _FAILED = object()
 _HINTS = {
-    "item": "a number that depends on the data",
+    **dict.fromkeys(("item", "_local_scalar_dense"), "a number that depends on the data"),
     "batch_sizes": "the batch_sizes of a packed sequence",
     "sorted_indices": "the sorted_indices of a packed sequence",
 }

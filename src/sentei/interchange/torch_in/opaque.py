@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from sentei.channels.attention import run_attention
 from sentei.channels.recurrent import Outputs, Weights, compute_stack, run_stack, split_weights
+from sentei.interchange.torch_in.substitutes import SUBSTITUTES
 
 _library = torch.library.Library("sentei", "DEF")
 _sentei = torch.ops.sentei
@@ -69,7 +69,7 @@ def _frame_of(function: Callable) -> FrameType | None:
 
 
 class OpaqueLayers(TorchFunctionMode):
-    """Puts the operators above in place of PyTorch's."""
+    """Puts the operators above, and the `SUBSTITUTES`, in place of PyTorch's."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,9 +86,6 @@ class OpaqueLayers(TorchFunctionMode):
             return self._torch_stack(_STACKS[func], *args)
         if func in _CELLS:
             return self._cell(_CELLS[func], *args)
-        if func is F.multi_head_attention_forward and kwargs.get("static_k") is kwargs.get("static_v") is None:
-            # The drop-in's form keeps time and batch apart, and takes a third as many operators.
-            return run_attention(*args, **{k: v for k, v in kwargs.items() if not k.startswith("static_")})
         if func is torch.sort and _frame_of(pack_padded_sequence):
             self._orders.add(order := _sentei.sorted_indices(args[0]))
             return args[0], order
@@ -100,6 +97,8 @@ class OpaqueLayers(TorchFunctionMode):
             shortcut = self._shortcut(getattr(func, "__name__", ""), args, kwargs)
             if shortcut is not None:
                 return shortcut
+        if func in SUBSTITUTES and (result := SUBSTITUTES[func](*args, **kwargs)) is not NotImplemented:
+            return result
         return func(*args, **kwargs)
 
     def _stack(self, kind: str, x: Tensor, *rest: Any) -> Outputs:

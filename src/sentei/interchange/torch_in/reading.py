@@ -157,15 +157,14 @@ class _Reader:
                     return graph
                 names = {symbol: twins.get(name, name) for symbol, name in names.items()}
             except MustBeFixed as problem:
-                symbols = {symbol for symbol, name in names.items() if name in problem.symbols}
-                fixed = {axis for axis in self.free if axes.symbol_at(traced, axis) in symbols}
-                # Where one size will do, the batch is the last to go.
-                fixed = {axis for axis in fixed if axis[1] and axis not in self.named} or fixed
+                named = {axis: names.get(axes.symbol_at(traced, axis)) for axis in self.free}
+                # Fixing some may be enough, so the batch and the user's choices are the last to go.
+                spared = {name for axis, name in named.items() if axis[1] == 0 or axis in self.named}
+                fixed = {axis for axis, name in named.items() if name in (problem.symbols - spared or problem.symbols)}
                 self._fix(fixed, str(problem))
                 if fixed & wide:
                     return None
-                for axis in fixed:
-                    names.pop(axes.symbol_at(traced, axis), None)
+                names = axes.name_symbols(traced, self.free, self.named)
             except UnsupportedError as error:
                 if not whole:
                     raise

@@ -29,7 +29,9 @@ def _runs(graph: Graph) -> list[list[Node]]:
 
 def _position(x: Value) -> tuple[Value, int, int] | None:
     """The tensor, axis and position of which `x` is the slice, axes of size 1 aside."""
-    node = x.node.inputs[0].node if x.node.op == "reshape" else x.node
+    node = x.node
+    while node.op == "reshape":
+        node = node.inputs[0].node
     if node.op != "slice" or node.attrs["size"] != 1 or not isinstance(node.attrs["start"], int):
         return None
     same = [size for size in x.shape if size != 1] == [size for size in node.output.shape if size != 1]

@@ -8,7 +8,6 @@ from sentei.codegen.index import Expr, Index, ceil_div
 from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.ir import Value
-from sentei.graph.operators import FLOAT
 from sentei.graph.ops import apply
 from sentei.interchange.torch_in.operators.call import Call, Row, Table
 from sentei.interchange.torch_in.sizes import fixed
@@ -39,12 +38,6 @@ def _arange(call: Call, *bounds: Any) -> Value:
     return y if start == 0 else y + start
 
 
-def _linspace(call: Call, start: Any, end: Any, count: Index) -> Value:
-    start, end = (call.convert(x, FLOAT) for x in (start, end))
-    step = (end - start) / call.graph.apply("max", count - 1, 1.0)
-    return ops.cast(ops.iota(call.graph, count), FLOAT) * step + start
-
-
 def _eye(call: Call, rows: Index, columns: Index | None = None) -> Value:
     across = ops.iota(call.graph, rows if columns is None else columns)
     return apply("equal", ops.unsqueeze(ops.iota(call.graph, rows), 1), across)
@@ -66,7 +59,6 @@ OPERATORS: Table = {
     "zero": lambda call, x: _full(call, x.shape, 0),
     **dict.fromkeys(("scalar_tensor", "tensor"), lambda call, number, **_: call.convert(number)),
     "arange": _arange,
-    "linspace": _linspace,
     "eye": _eye,
     "one_hot": _one_hot,
 }

@@ -12,7 +12,7 @@ from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.composite import where
 from sentei.graph.ir import Value
-from sentei.graph.operators import BOOL, INT64, broadcast
+from sentei.graph.operators import BOOL, INT64
 from sentei.graph.ops import apply
 from sentei.interchange.torch_in.operators.call import Call, Table, plain
 
@@ -123,15 +123,6 @@ def _index_add(call: Call, x: Value, axis: int, indices: Value, new: Value, alph
     return _index_put(call, x, [None] * ops.axis_of(x.rank, axis) + [indices], new * alpha, True)
 
 
-def _take_along(x: Value, indices: Value, axis: int | None) -> Value:
-    if axis is None:
-        return composite.pick(ops.reshape(x, [-1]), [ops.reshape(indices, [-1])])
-    axis = ops.axis_of(x.rank, axis)
-    shape = list(broadcast(x.graph, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape))
-    indices, shape[axis] = ops.expand(indices, shape), x.shape[axis]
-    return composite.take_along_axis(ops.expand(x, shape), indices, axis)
-
-
 def _triangle(upper: bool, x: Value, diagonal: Index) -> Value:
     return where(composite.triangle(x.graph, x.shape[-2], x.shape[-1], diagonal, upper=upper), x, 0)
 
@@ -151,7 +142,6 @@ OPERATORS: Table = {
     **dict.fromkeys(("index", "_unsafe_index"), plain(_index)),
     "index_select": plain(lambda x, axis, indices: ops.gather(x, ops.with_rank(indices, 1), axis, wrap=False)),
     "gather": plain(lambda x, axis, indices, sparse_grad: composite.take_along_axis(x, indices, axis, wrap=False)),
-    "take_along_dim": plain(_take_along),
     "tril": plain(partial(_triangle, False)),
     "triu": plain(partial(_triangle, True)),
     "diff": plain(_difference),

@@ -73,8 +73,6 @@ def _conv_transpose(
 
 
 def _pool(kind: str, rank: int, x: Value, kernel: Any, stride: Any, padding: Any, **options: Any) -> Value:
-    if list(kernel) * (rank // len(kernel)) == list(x.shape[-rank:]) and not any(padding) and kind != "sum":
-        return composite.adaptive_pool(x, kind, [1] * rank)  # F.max_pool1d(x, x.size(2)) leaves the length free
     sides = [(amount, amount) for amount in _each(padding, rank)]
     window = {"kernel": _each(kernel, rank), "stride": _each(stride or kernel, rank), "padding": sides}
     return _batched(partial(composite.pool, kind=kind, **window, **options), x, rank)

@@ -55,7 +55,7 @@ def _swap(x: Value, a: int, b: int) -> Value:
 
 
 def _move(x: Value, sources: Any, targets: Any) -> Value:
-    marks = torch.empty(range(x.rank), device="meta")  # each axis has its own number for a size
+    marks = torch.empty(list(range(x.rank)), device="meta")  # each axis has its own number for a size
     return ops.transpose(x, marks.movedim(sources, targets).shape)
 
 
