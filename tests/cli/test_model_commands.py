@@ -197,7 +197,7 @@ def test_inspect_lists_layers_and_groups(cli, task):
             ("hidden", False),
             ("head", True),
         ]
-    assert "pinned: is an output" in cli("inspect task.py:build").out
+    assert "is an output of the model" in cli("inspect task.py:build").out
     assert "the model fails on torch.float32 [1, 5]" in cli("inspect task.py:Net --shape 1,5").error
 
 

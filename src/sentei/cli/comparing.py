@@ -57,7 +57,7 @@ def device_figures(nets: tuple[sentei.Net, sentei.Net], example: tuple[Any, ...]
     except SenteiError:  # the original may not fit
         before = None
     return [
-        Figure(f"{core} cycles", getattr(before, "cycles", None), after.cycles, "", "estimated, with no wait states"),
+        Figure(f"{core} cycles, estimated", getattr(before, "cycles", None), after.cycles, "", "with no wait states"),
         Figure(f"{core} flash", getattr(before, "flash", None), after.flash, "bytes", "code and weights"),
         Figure(f"{core} RAM", getattr(before, "ram", None), after.ram, "bytes", "context and stack"),
     ]

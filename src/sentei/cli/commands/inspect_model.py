@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import sentei
+from sentei.channels import GroupSummary, Inspection
 from sentei.channels.running import copy_model, repeatable, tensors_in
 from sentei.cli import tasks, terminal
 from sentei.cli.files import read_arrays
@@ -37,9 +38,21 @@ def inspect_model(spec: str, weights: Path | None, files: list[str], shapes: lis
         terminal.show_json({**found.to_dict(), "inputs": inputs, "layers": layers})
         return
     rows = [(x["name"], x["type"], terminal.shape_text(x["shape"]), x["params"]) for x in layers]
-    terminal.show(f"Layers, on {' and '.join(map(str, inputs))}", "")
-    terminal.show(terminal.table(("layer", "type", "output", "parameters"), rows, ("parameters",)), "", found)
-    terminal.show("A group's channels are cut together, in units. A pinned group stays whole.")
+    shown = " and ".join(map(str, inputs))
+    terminal.show(f"{found.model}: {found.params:,} parameters, {found.macs:,} MACs a call on {shown}", "")
+    terminal.show(terminal.table(("layer", "type", "output", "parameters"), rows, ("parameters",)))
+    _show_groups(found)
+
+
+def _show_groups(found: Inspection) -> None:
+    def name(group: GroupSummary) -> str:
+        return group.name + (f" (+{len(group.layers) - 1} coupled)" if len(group.layers) > 1 else "")
+
+    if free := [(name(g), g.channels, g.units, g.dead, g.params, g.macs) for g in found.groups if not g.pinned]:
+        headings = ("can be cut", "channels", "units", "dead", "parameters", "MACs")
+        terminal.show("", terminal.table(headings, free, headings[1:]))
+    if pinned := [(name(g), g.channels, g.pinned) for g in found.groups if g.pinned]:
+        terminal.show("", terminal.table(("must stay", "channels", "why"), pinned, ("channels",)))
 
 
 def _example(model: nn.Module, files: list[str], shapes: list[str]) -> tuple[Any, ...]:
