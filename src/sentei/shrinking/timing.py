@@ -42,13 +42,13 @@ class Flash(NamedTuple):
 
 # Nanoseconds on the host, where the counts but the first three are in vectors; cycles on the Cortex-M4; bytes.
 PRICES: dict[tuple[str, str], Time | Flash] = {
-    ("host", "float32"): Time(300, 20, 20, 0.3, 0.17, 0.1, 1, 4, 0.5),
-    ("host", "int16"): Time(300, 20, 20, 0.3, 0.17, 0.1, 1, 4, 0.5),
-    ("host", "int8"): Time(300, 20, 20, 0.3, 0.17, 0.1, 1, 4, 0.5),
-    ("cortex-m4", "float32"): Time(0, 20, 20, 3.5, 3, 0.1, 10, 40, 4),
-    ("cortex-m4", "int8"): Time(0, 20, 20, 3.5, 3, 0.1, 10, 40, 4),
-    ("flash", "float32"): Flash(100, 500, 500, 500, 4, 4),
-    ("flash", "int8"): Flash(100, 500, 500, 500, 1, 8),
+    ("host", "float32"): Time(317, 0.0591, 9.05, 0.325, 0.12, 0.131, 0, 1.96, 0.562),
+    ("host", "int16"): Time(253, 56.6, 29.2, 0.17, 0.115, 0.0854, 0.158, 1.9, 0.667),
+    ("host", "int8"): Time(285, 38.6, 29.2, 0.141, 0.0898, 0.0939, 1.02, 3.84, 1.3),
+    ("cortex-m4", "float32"): Time(0, 266, 695, 3.47, 2.87, 2.77, 3.51, 30.9, 6.81),
+    ("cortex-m4", "int8"): Time(2370, 401, 842, 1.58, 1.48, 0.732, 15.6, 2.55, 5.55),
+    ("flash", "float32"): Flash(3530, 0, 1700, 0, 3.95, 16.1),
+    ("flash", "int8"): Flash(0, 842, 1160, 0, 1.01, 15.5),
 }
 
 
