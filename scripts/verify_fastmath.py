@@ -1,4 +1,4 @@
-"""Check the bounds of exp, sigmoid and tanh on every float32, against NumPy in float64. It takes a few minutes.
+"""Check the bounds of exp, sigmoid and tanh on every float32, against NumPy in float64. It takes some five minutes.
 
 It covers this processor's code, the code for processors with no fused multiply-add, and the C header, which needs `cc`.
 """
@@ -7,7 +7,6 @@ import ctypes
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +24,7 @@ EXACT: dict[str, Function] = {"exp": np.exp, "sigmoid": lambda x: 1 / (1 + np.ex
 BOUNDS = {"exp": (np.inf, 2.5e-7), "sigmoid": (3e-7, 2e-6), "tanh": (3e-7, 2e-6)}  # absolute, relative
 C_FLAGS = {"C": "-O2 -ffp-contract=off", "C, fused": "-Ofast -march=native"}
 SMALLEST, LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
-CHUNK = 1 << 16
+CHUNK = 1 << 15
 
 
 def from_header(folder: Path, name: str, flags: str) -> Function:
@@ -47,16 +46,13 @@ def from_header(folder: Path, name: str, flags: str) -> Function:
     return function
 
 
-def errors(name: str, x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
+def errors(x: np.ndarray, y: np.ndarray, exact: np.ndarray) -> list[tuple[float, float]]:
     """The largest absolute and relative error, each with its input. A wrong special value is an infinite error."""
-    if y.min() == y.max() and not np.isnan(x).any():  # the functions rise, so a constant errs most at the ends
-        x, y = x[[0, -1]], y[[0, -1]]
-    exact = EXACT[name](x.astype(np.float64))
-    absolute = np.abs(y - exact)
-    relative = absolute / np.abs(exact)
-    usual = (np.abs(exact) > SMALLEST) & (exact <= LARGEST)
-    if not usual.all():
-        tiny = (np.abs(exact) <= SMALLEST) & (absolute <= SMALLEST)
+    absolute, size = np.abs(y - exact), np.abs(exact)
+    relative = absolute / size
+    if not SMALLEST < size.min() <= size.max() <= LARGEST:
+        usual = (size > SMALLEST) & (size <= LARGEST)
+        tiny = (size <= SMALLEST) & (absolute <= SMALLEST)
         right = tiny | (y == exact.astype(np.float32)) | (np.isnan(y) & np.isnan(exact))
         absolute, relative = (np.where(usual, error, np.where(right, 0, np.inf)) for error in (absolute, relative))
     worst = [(error[i := error.argmax()], x[i]) for error in (absolute, relative)]
@@ -64,15 +60,19 @@ def errors(name: str, x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]
 
 
 def verify(name: str, versions: dict[str, Function]) -> bool:
-    worst: dict[str, list[tuple[float, float]]] = defaultdict(lambda: [(0.0, 0.0)] * 2)
+    worst = {version: [(0.0, 0.0)] * 2 for version in versions}
     steps = np.arange(CHUNK, dtype=np.uint32)
     for first in range(0, 1 << 32, CHUNK):
-        x, seen = (steps + first).view(np.float32), {}
-        for version, function in versions.items():
-            y = function(x)
-            if (key := y.tobytes()) not in seen:
-                seen[key] = errors(name, x, y)
-            worst[version] = list(map(max, worst[version], seen[key]))
+        x = (steps + first).view(np.float32)
+        results = {version: function(x) for version, function in versions.items()}
+        if np.isfinite(x[-1]) and all(y.min() == y.max() for y in results.values()):
+            # The functions rise, so a constant errs most at the ends.
+            x, results = x[[0, -1]], {version: y[[0, -1]] for version, y in results.items()}
+        exact, previous = EXACT[name](x.astype(np.float64)), None
+        for version, y in results.items():
+            if previous is None or not np.array_equal(y, previous):
+                found, previous = errors(x, y, exact), y
+            worst[version] = list(map(max, worst[version], found))
     passed = True
     for version, found in worst.items():
         # In C, sigmoid trades the relative accuracy of tiny results for speed.

@@ -169,7 +169,7 @@ def test_the_self_test_notices_a_damaged_weight(tmp_path):
         sources[0].write_text(re.sub(r"(weight\[15\].*\n +)[^,]+", r"\g<1>9.0f", sources[0].read_text()))
 
 
-@pytest.mark.parametrize("name", ["unary", "gru_ragged"])
+@pytest.mark.parametrize("name", ["unary", "gru_ragged", "gather"])
 def test_clang_builds_it_for_arm_with_no_library_and_no_variables(name, tmp_path):
     from elftools.elf.elffile import ELFFile
 

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
-from graphs import assert_close, build, inputs_for
+from graphs import assert_close, build, inputs_for, softmax
 
 import sentei
 from sentei.graph import ops
@@ -80,6 +80,19 @@ def test_figures_follow_the_model(compiler):
     assert 4 * sum(macs) < m.flash < 4 * sum(macs) + 8000
     assert m.ram == 4 * (43 + 121) + m.stack
     assert f"{m.cycles:,}" in str(m)
+
+
+def test_a_mask_of_infinities_survives_fast_math():
+    graph = Graph()
+    scores = graph.input("x", np.float32, (4, 4))
+    mask = np.triu(np.full((4, 4), -np.inf, np.float32), 1)
+    graph.outputs = {
+        "added": softmax(scores + mask),
+        "chosen": softmax(graph.apply("where", mask < 0, -np.inf, scores)),
+    }
+    inputs = inputs_for(graph)
+    measured = sentei.Net(graph).measure("cortex-m4", *inputs, compiler="zig -O3 -ffast-math")
+    assert_close(measured.outputs, evaluate(graph, inputs))
 
 
 def test_one_step():

@@ -59,12 +59,8 @@ class Library:
 
     def use(self, name: str) -> str:
         if name not in self.definitions:
-            text, needs = HELPERS[name]
-            for other in needs:
-                self.use(other)
-            own = "|".join([name, *needs, "FLOAT_NAN"])
-            self.definitions[name] = re.sub(rf"\b({own})\b", lambda found: self._spelled(found[0]), text)
-        return self._spelled(name)
+            self.definitions[name] = re.sub(rf"\b{name}\b", self.prefix + name, HELPERS[name])
+        return self.prefix + name
 
     def ready(self, count: int) -> str:
         """The macro that fences so many floats."""
@@ -73,7 +69,7 @@ class Library:
         return f"READY_{count}"
 
     def routine(self, routine: Routine) -> str:
-        name = self._spelled(routine.name)
+        name = self.prefix + routine.name
         if routine.name not in self.definitions:
             body = [*routine.body, Return(routine.result)]
             writer = _Writer(self, body, [x.name for x in routine.parameters])
@@ -98,9 +94,6 @@ class Library:
 
     def text(self) -> str:
         return "\n\n".join(self.definitions.values())
-
-    def _spelled(self, name: str) -> str:
-        return (self.prefix.upper() if name.isupper() else self.prefix) + name
 
 
 @dataclass

@@ -5,30 +5,24 @@ Each row must also work on a compiler that is neither GCC nor Clang, and on a pr
 """
 
 import string
-from typing import NamedTuple
 
 from sentei.codegen.c_dsp import DSP_HELPERS
 
 
-class Helper(NamedTuple):
-    text: str
-    needs: tuple[str, ...] = ()
-
-
-def _wrapping(name: str, sign: str, bits: int) -> Helper:
+def _wrapping(name: str, sign: str, bits: int) -> str:
     signed, unsigned = f"int{bits}_t", f"uint{bits}_t"
     body = f"return ({signed})(({unsigned})a {sign} ({unsigned})b);"
-    return Helper(f"static inline {signed} {name}{bits}({signed} a, {signed} b) {{ {body} }}")
+    return f"static inline {signed} {name}{bits}({signed} a, {signed} b) {{ {body} }}"
 
 
-def _truncating(bits: int) -> Helper:
+def _truncating(bits: int) -> str:
     limit = f"{2.0 ** (bits - 1):.1f}f"
-    return Helper(f"""\
+    return f"""\
 /* A plain cast is undefined for values that do not fit. */
 static inline int{bits}_t to_int{bits}(float x)
 {{
     return x > -{limit} && x < {limit} ? (int{bits}_t)x : INT{bits}_MIN;
-}}""")
+}}"""
 
 
 def float_fences(counts: list[int]) -> str:
@@ -52,40 +46,44 @@ def float_fences(counts: list[int]) -> str:
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "shl": "<<"}
 
 HELPERS = {
-    **{name: Helper(text) for name, text in DSP_HELPERS.items()},
+    **DSP_HELPERS,
     **{f"{name}{bits}": _wrapping(name, sign, bits) for name, sign in _WRAPPING.items() for bits in (32, 64)},
     **{f"to_int{bits}": _truncating(bits) for bits in (32, 64)},
-    "FLOAT_INFINITY": Helper("""\
-#if defined(__GNUC__)
+    "FLOAT_INFINITY": """\
+#if defined(__clang__) && __FINITE_MATH_ONLY__
+/* Under -ffast-math Clang discards an infinite constant, so the largest float stands in for it. */
+#define FLOAT_INFINITY 3.4028235e+38f
+#define FLOAT_NAN 0.0f
+#elif defined(__GNUC__)
 #define FLOAT_INFINITY __builtin_inff()
 #define FLOAT_NAN __builtin_nanf("")
 #else
 #include <math.h> /* for two constants; nothing is linked */
 #define FLOAT_INFINITY INFINITY
 #define FLOAT_NAN NAN
-#endif"""),
-    "END_OF_LOADS": Helper("""\
+#endif""",
+    "END_OF_LOADS": """\
 /* A Cortex-M4 overlaps neighbouring loads. This stops the compiler from moving arithmetic between them. */
 #if defined(__GNUC__) && defined(__arm__)
 #define END_OF_LOADS() __asm__ volatile("" ::: "memory")
 #else
 #define END_OF_LOADS() ((void)0)
-#endif"""),
-    "bits_of": Helper("""\
+#endif""",
+    "bits_of": """\
 static inline int32_t bits_of(float x)
 {
     union { float value; int32_t bits; } both;
     both.value = x;
     return both.bits;
-}"""),
-    "float_of": Helper("""\
+}""",
+    "float_of": """\
 static inline float float_of(int32_t bits)
 {
     union { float value; int32_t bits; } both;
     both.bits = bits;
     return both.value;
-}"""),
-    "opaque": Helper("""\
+}""",
+    "opaque": """\
 /* x, hidden from the optimiser: -ffast-math would otherwise regroup sums whose rounding is intended. */
 static inline float opaque(float x)
 {
@@ -100,21 +98,17 @@ static inline float opaque(float x)
     x = kept;
 #endif
     return x;
-}"""),
-    "magnitude": Helper(
-        """\
+}""",
+    "magnitude": """\
 static inline float magnitude(float x)
 {
 #if defined(__GNUC__)
     return __builtin_fabsf(x);
 #else
-    return float_of(bits_of(x) & INT32_MAX);
+    return x <= 0.0f ? 0.0f - x : x;
 #endif
 }""",
-        ("bits_of", "float_of"),
-    ),
-    "square_root": Helper(
-        """\
+    "square_root": """\
 /* Correctly rounded: by the FPU where it is an Arm, and otherwise one bit at a time. */
 static inline float square_root(float x)
 {
@@ -122,11 +116,13 @@ static inline float square_root(float x)
     __asm__("vsqrt.f32 %0, %1" : "=t"(x) : "t"(x));
     return x;
 #else
-    const int32_t bits = bits_of(x);
-    if (bits <= 0 || bits >= 0x7F800000) {
-        return bits < 0 && bits != INT32_MIN ? float_of(0x7FC00000) : x;
+    union { float value; int32_t bits; } both;
+    both.value = x;
+    if (both.bits <= 0 || both.bits >= 0x7F800000) {
+        both.bits = both.bits < 0 && both.bits != INT32_MIN ? 0x7FC00000 : both.bits; /* NaN if it is negative */
+        return both.value;
     }
-    int32_t exponent = bits >> 23, rest = bits & 0x7FFFFF, root = 0;
+    int32_t exponent = both.bits >> 23, rest = both.bits & 0x7FFFFF, root = 0;
     if (exponent > 0) {
         rest |= 0x800000;
     } else {
@@ -143,12 +139,11 @@ static inline float square_root(float x)
         }
         rest <<= 1;
     }
-    return float_of(((exponent / 2 - 1) << 23) + ((root + 1) >> 1));
+    both.bits = ((exponent / 2 - 1) << 23) + ((root + 1) >> 1);
+    return both.value;
 #endif
 }""",
-        ("bits_of", "float_of"),
-    ),
-    "load_word": Helper("""\
+    "load_word": """\
 /* Four bytes of narrower values, on a little-endian processor. */
 static inline int32_t load_word(const void *from)
 {
@@ -160,5 +155,5 @@ static inline int32_t load_word(const void *from)
     const unsigned char *bytes = (const unsigned char *)from;
     return (int32_t)(bytes[0] | (uint32_t)bytes[1] << 8 | (uint32_t)bytes[2] << 16 | (uint32_t)bytes[3] << 24);
 #endif
-}"""),
+}""",
 }
