@@ -29,6 +29,7 @@ KNOWN = {
     r"log1p_near_negative_one_float64": "the input rounds to -1 in float32",
     r"logsoftmax_small_log_probability": "gives 0 for values within 6e-8 of 0",
 }
+PLAINER = {"input 6": "`nonpad_kv_seqlen`", "output 3": "`qk_matmul_output`", "output 1": "`Indices`"}
 
 
 def as_array(data):
@@ -87,7 +88,8 @@ def short_reason(error):
         return "dtypes"
     if re.search("sequence|Optional|not a tensor", text):
         return "sequences or optionals as inputs or outputs"
-    return re.sub(r"(\w+)=\S+", r"`\1`", text.split(" with ", 1)[-1])
+    text = text.split(" with ", 1)[-1]
+    return PLAINER.get(text) or re.sub(r"(\w+)=\S+", r"`\1`", text)
 
 
 def cases_by_operator():

@@ -90,13 +90,18 @@ def test_files_use_the_usual_operators(operators, tmp_path):
     assert Counter(node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node) == Counter(operators.split())
 
 
-@pytest.mark.parametrize("operators", TIDY)
-def test_opencv_runs_them(operators, tmp_path):
-    cv2 = pytest.importorskip("cv2")
-    if "RNN" in operators:
-        pytest.skip("OpenCV has no RNN operator")
-    shape, function = TIDY[operators]
-    graph = graph_of(shape, layer("lstm") if operators == "LSTM Squeeze" else function)
+# OpenCV's LSTM lacks HardSigmoid.
+FOR_OPENCV = TIDY | {
+    "LSTM Squeeze": (SEQUENCE, layer("lstm", peephole=w(3, 7))),
+    "hard cell": (SEQUENCE, layer("lstm", gate=HARD_SIGMOID, candidate=HARD_TANH, output=HARD_TANH)),
+    "hard gate": (IMAGE, lambda x: ops.activate(x, HARD_SIGMOID) * -x),
+}
+
+
+@pytest.mark.parametrize("name", FOR_OPENCV)
+def test_opencv_runs_them(name, tmp_path):
+    cv2 = pytest.importorskip("cv2", minversion="5")
+    graph = graph_of(*FOR_OPENCV[name])
     write_onnx(graph, tmp_path / "model.onnx")
     inputs = random_inputs(graph, N=2, T=6)
     net = cv2.dnn.readNetFromONNX(str(tmp_path / "model.onnx"))

@@ -137,6 +137,13 @@ def _batch_norm(writer: Writer, at: Found) -> str | None:
     return writer.add("BatchNormalization", x, scale.data.ravel(), shift.data.ravel(), mean, variance)
 
 
+def _lone_hard_sigmoid(writer: Writer, at: Found) -> str | None:
+    """A gate keeps its formula: OpenCV 5.1 takes a HardSigmoid times anything at all for a HardSwish."""
+    if any(node.op == "mul" and at["whole"] in node.inputs for node in writer.graph.nodes):
+        return None
+    return writer.add("HardSigmoid", at["x"], alpha=at["#a"], beta=at["#b"])
+
+
 def _prelu(writer: Writer, at: Found) -> str | None:
     x, slope = at["x"], at["slope"]
     pairs = zip(slope.shape[::-1], x.shape[::-1], strict=False)
@@ -175,7 +182,7 @@ _PATTERNS: list[tuple[Any, Callable[[Writer, Found], str | None]]] = [
     (("mul", "x", "#share"), _average_pool),
     (("mul", "x", ("add", ("mul", ("erf", ("mul", "x", math.sqrt(0.5))), 0.5), 0.5)), _gelu),
     (("mul", "x", _hard_sigmoid(1 / 6, 0.5)), lambda w, at: w.add("HardSwish", at["x"])),
-    (_hard_sigmoid("#a", "#b"), lambda w, at: w.add("HardSigmoid", at["x"], alpha=at["#a"], beta=at["#b"])),
+    (_hard_sigmoid("#a", "#b"), _lone_hard_sigmoid),
     (("min", ("max", "x", "#a"), "#b"), lambda w, at: w.add("Clip", at["x"], _number(at["#a"]), _number(at["#b"]))),
     (("max", "x", 0), lambda w, at: w.add("Relu", at["x"])),
     (("where", _NEGATIVE, ("mul", ("expm1", "x"), "#a"), "x"), lambda w, at: w.add("Elu", at["x"], alpha=at["#a"])),
