@@ -71,7 +71,7 @@ class Builder:
         return Pointer(self.function.arrays[-1])
 
     def load(self, pointer: Pointer, lanes: int = 1, count: Index | None = None, stride: Index = 1) -> Value:
-        data = pointer.array.buffer and pointer.array.buffer.data
+        data = pointer.array.buffer.data if pointer.array.buffer else None
         if self.machine.printed and data is not None and data.size == 1:
             return self.constant(data.item(), data.dtype)
         access = Access(pointer, stride, lanes if count is None else count)

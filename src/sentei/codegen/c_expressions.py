@@ -152,7 +152,7 @@ def _infix(op: str, a: Expression, b: Expression) -> Expression:
     if op == "add" and b.negated:
         op, b = "sub", b.negated
     elif op == "add" and a.negated:
-        op, a, b = "sub", b, a.negated
+        return _infix("sub", b, a.negated)
     elif op == "mul" and b.negated and b.range is None:
         return replace(_infix(op, a, replace(b, negated=None)), negated=_infix(op, a, b.negated))
     binding = Binding.SUM if op in ("add", "sub") else Binding.PRODUCT

@@ -31,10 +31,10 @@ def array_function(name: str, summary: str, processor: Processor | None = None) 
     def mended(x: Any, /, out: Any = None) -> np.ndarray:
         array = _as_floats(name, x)
         if out is None:
-            return strict(array)  # type: ignore[no-any-return]
+            return strict(array)
         _check_out(name, out, array.shape)
         out[...] = strict(array)
-        return out  # type: ignore[no-any-return]
+        return out
 
     mended.__qualname__ = name  # for the message about a wrong number of arguments
     strict = builtin(_disagree)
@@ -49,7 +49,7 @@ def _as_floats(name: str, x: Any) -> np.ndarray:
     if array.dtype.kind not in "fiub":
         raise SenteiError(f"{name} takes real numbers, not {array.dtype}")
     if array.dtype == np.float32 and array.dtype.byteorder == "=":
-        return np.require(array, requirements="CA")
+        return np.require(array, requirements=["C", "A"])
     with np.errstate(over="ignore"):
         return array.astype(np.float32, order="C")
 

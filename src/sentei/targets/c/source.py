@@ -12,7 +12,7 @@ from sentei.codegen.builder import FLOAT
 from sentei.codegen.c import Library, Printed
 from sentei.codegen.c_expressions import literal, type_name
 from sentei.codegen.c_text import INDENT, WIDTH, Names, comment, wrapped
-from sentei.codegen.index import static
+from sentei.codegen.index import product, static
 from sentei.codegen.ir import STATUS, Array, Buffer, Function
 from sentei.codegen.machine import Machine
 from sentei.errors import UnsupportedError
@@ -163,7 +163,7 @@ class Source:
         for i, (label, value) in enumerate(values):
             name = role + (str(i) if len(values) > 1 else "")
             about = f"{label}: {type_name(value.dtype)}{list(value.shape)}"
-            size = int(np.prod([static(size) for size in value.shape]))
+            size = static(product(value.shape))
             ports.append(Port(name, value.dtype, size, f"{prefix}_{name.upper()}_SIZE", about, role == "input"))
         return ports
 
@@ -237,7 +237,7 @@ def _check_sizes(entry: Entry) -> None:
     nodes = entry.graph.nodes
     holders = [vars(node.attrs["cell"]) if "cell" in node.attrs else node.attrs for node in nodes]
     arrays = {id(x): x for attrs in holders for x in attrs.values() if isinstance(x, np.ndarray)}
-    sizes = [np.prod(y.shape, dtype=float) * y.dtype.itemsize for node in nodes for y in node.outputs]
+    sizes = [static(product(y.shape)) * y.dtype.itemsize for node in nodes for y in node.outputs]
     for what, size in (("weights", sum(x.nbytes for x in arrays.values())), ("largest tensor", max(sizes, default=0))):
         if size > LARGEST_BYTES:
             raise UnsupportedError(f"the model's {what} would take {size / 2**20:.0f} MiB; C export allows 256 MiB")

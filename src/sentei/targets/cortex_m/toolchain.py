@@ -12,6 +12,7 @@ from pathlib import Path
 
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import SymbolTableSection
 
 from sentei.errors import SenteiError
 from sentei.targets.cortex_m.cores import Core
@@ -73,7 +74,8 @@ def _read(elf: ELFFile, core: Core) -> Image:
     loaded = [section for section in elf.iter_sections() if section["sh_flags"] & SH_FLAGS.SHF_ALLOC]
     functions = {
         symbol.name: range(symbol["st_value"] & ~1, (symbol["st_value"] & ~1) + symbol["st_size"])
-        for table in elf.iter_sections("SHT_SYMTAB")
+        for table in elf.iter_sections()
+        if isinstance(table, SymbolTableSection)
         for symbol in table.iter_symbols()
         if symbol["st_info"]["type"] == "STT_FUNC"
     }
