@@ -97,6 +97,7 @@ CASES = {
     "reduce_long": ([(N, 301)], lambda x: [ops.reduce(x, "min", [1]), ops.reduce(f("tanh", x), "sum", [0, 1])]),
     "reduce_quotient": ([(N, 17), (N, 17)], lambda x, z: ops.reduce(x / z, "sum", [1])),
     "mlp": ([(N, 37)], lambda x: dense(f("tanh", dense(relu(dense(x, 43)), 121)), 1)),
+    "linear_large": ([(N, 301)], lambda x: dense(x, 263)),
     "linear_rows": ([(N, 5, T)], lambda x: f("sigmoid", dense(ops.move_axis(x, 1, 2), 26))),
     "attention": ([(N, T, 6)], attention),
     "conv1d": ([(N, 3, T)], lambda x: conv(relu(conv(x, 17, 3, pad=2, dilation=[2])), 5, 4, pad=2, stride=[3])),

@@ -82,6 +82,10 @@ class Builder:
         pointer.array.written = True
         self._block.append(Store(Access(pointer, stride, value.lanes if count is None else count), value))
 
+    def prefetch(self, pointer: Pointer) -> None:
+        """Ask for a cache line that will be read soon. It may lie outside the array. Only for machines with a cache."""
+        self.emit("prefetch", Type(pointer.array.dtype), detail=Access(pointer, 1, 1))
+
     def variable(self, name: str, initial: Value) -> Variable:
         variable = Variable(self._name(name), initial.type)
         self.set(variable, initial)

@@ -71,7 +71,7 @@ class Value:
     less less_equal equal not_equal select         a comparison with NaN is false, except not_equal
     convert bitcast splat                          to the value's own type; float to integer rounds towards zero
     shuffle                                        the lanes that `detail` lists
-    load                                           `detail` is an Access
+    load prefetch                                  `detail` is an Access
     get                                            `detail` is a Variable
     index                                          `detail` is an Index, plus the lane's number if it is a vector
     call                                           `detail` is a Routine; only where the machine is `printed`

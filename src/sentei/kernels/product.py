@@ -104,7 +104,7 @@ def multiply(b: Builder, rows: Rows, panels: Panels, write: Write, *, compact: b
     With `compact`, `write` is called in a loop rather than once for each register. Where `flip` is 1 the panels are
     swept backwards, so that a repeated product starts with the weights that are still in the cache.
     """
-    tile = _Tile(b, rows, panels, write, compact or not isinstance(panels.columns, int), flip)
+    tile = _Tile(b, rows, panels, write, compact, flip)
     (outer, _), (inner, _) = rows.outer, rows.inner
     # Rows go in blocks that stay in the cache while the panels pass over them.
     row_bytes = 4 * typical(rows.depth[-1][0] + panels.columns if rows.depth else 1) * len(rows.window)
@@ -171,8 +171,10 @@ class _Tile:
             ]
 
         if not isinstance(panels.columns, int):
-            with b.loop(ceil_div(panels.columns, step), "panel") as j:
-                yield panel(j, b.let("columns", minimum(panels.columns - j * step, step)))
+            with b.loop(panels.columns // step, "panel") as j:
+                yield panel(j)
+            with b.when(panels.columns % step):
+                yield panel(panels.columns // step, b.let("columns", panels.columns % step))
             return
         group = max(1, panels.height // height if height > 1 else panels.height * 3 // 4)
         whole, rest = divmod(panels.columns, step)
@@ -200,7 +202,11 @@ class _Tile:
         ]
         turn = itertools.cycle(sums)
         stride = rows.depth[-1][1] if rows.depth else 0
-        for offset, k, count in _steps(b, rows.depth, numbers.elements, max(1, numbers.unroll // size), copies):
+        ahead, pace = self.ahead(line + row(0) // height, vectors) if height > 1 else (None, 0)
+        steps = _steps(b, rows.depth, numbers.elements, max(1, numbers.unroll // size), copies)
+        for number, (offset, k, count) in enumerate(steps):
+            if ahead and number % max(1, 64 // (pace * ahead.array.dtype.itemsize)) == 0:
+                b.prefetch(ahead + k * pace)
             columns = [v.weights + k * v.stride for v in vectors]
             numbers.accumulate(b, next(turn), Step([start + offset for start in starts], stride, count, columns))
         totals = []
@@ -209,12 +215,27 @@ class _Tile:
             totals.append([elementwise.combine(b, "add", list(each)) for each in parts])
         self.finish(line, row, vectors, totals)
 
+    def ahead(self, tile: Index, vectors: list[_Vector]) -> tuple[Pointer | None, int]:
+        """Where this tile starts to fetch the next panel, and how far it goes in a step.
+
+        Large weights come from far away. A few tiles share the fetching, so that it overlaps their arithmetic.
+        """
+        first, weights = vectors[0], vectors[0].weights.array.buffer
+        large = weights and weights.data is not None and weights.data.nbytes > self.b.machine.cache // 2 > 0
+        if not large or self.flip != 0 or len(vectors) != self.panels.width:
+            return None, 0
+        sharers = self.panels.width
+        pace = first.stride // sharers
+        turn = self.b.let("turn", tile % sharers)
+        return first.weights + (first.stride + turn * pace) * self.panels.steps, pace
+
     def finish(
         self, line: Index, row: Callable[[Index], Index], vectors: list[_Vector], totals: list[list[Value]]
     ) -> None:
         b, lanes, window = self.b, self.b.machine.lanes, len(self.rows.window)
         height, pitch = len(totals) // window, len(vectors) * lanes
-        if not self.compact or (height * len(vectors) == 1 and isinstance(vectors[0].count, int)):
+        known = isinstance(vectors[0].count, int)
+        if known and (not self.compact or height * len(vectors) == 1):
             for i, (v, vector) in itertools.product(range(height), enumerate(vectors)):
                 sums = [each[v] for each in totals[i * window : (i + 1) * window]]
                 self.write(line, row(i), vector.column, vector.count, sums)
@@ -223,9 +244,7 @@ class _Tile:
         for i, v in itertools.product(range(len(totals)), range(len(vectors))):
             b.store(tile + (i * pitch + v * lanes), totals[i][v])
         first = vectors[0].column
-        count = minimum(self.panels.columns - first, pitch)
-        if isinstance(self.panels.columns, int):
-            count = sum(vector.count for vector in vectors)
+        count = sum(vector.count for vector in vectors) if known else self.panels.columns - first
         with b.loop(height, "r") as r:
             for ((start, span),) in spans(b, Axis(0, count)):
                 sums = [b.load(tile + ((r * window + w) * pitch + start), lanes) for w in range(window)]
