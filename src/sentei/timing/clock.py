@@ -22,7 +22,7 @@ def race(
         if done >= 3 and time.perf_counter() > deadline:
             break
         for name, call in calls.items():
-            call()  # brings its weights back into the cache
+            _time(call, counts[name])  # the caches take many calls to settle on its weights again
             best[name] = min(best[name], _time(call, counts[name]))
     return best
 
