@@ -32,10 +32,10 @@ def narrow_weights(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def row_scales(f: Apply, square: Any, depth: int) -> tuple[Any, Any]:
-    """From a row's sum of squares: the value of one unit, and its reciprocal. NaN in the row makes both NaN."""
+    """From a row's sum of squares: the value of one unit, which is NaN unless the sum is finite, and its inverse."""
     # The addend stands in for squares that were too small to count, and spares an empty row its division by zero.
     unit = f("sqrt", square + depth * 1.2e-38) * (1 / _before_rounding(_ACTIVATIONS, depth))
-    return unit, 1.0 / unit
+    return unit * 0.0 + unit, 1.0 / unit
 
 
 def pays(machine: Machine, columns: int, depth: int, reuse: float = 1) -> bool:

@@ -16,7 +16,9 @@ _OCTAVE = 12  # bits of a logarithmic code that lie below its exponent
 def even_curve(function: Function, x: Fixed, domain: Range, result: Range, tolerance: float) -> Fixed | None:
     """Entries evenly spaced over a 16-bit `x`: the fewest that come within `tolerance` of the result's peak."""
     bits = bits_for(2 * result.peak or 1.0, 16)
-    inputs = np.arange(x.low, x.high + 1)
+    reach = int(min(np.ldexp(4 * domain.peak, x.bits) + 1, 32768)) if domain.peak else 32768
+    inputs = np.arange(-reach, reach + 1)
+    inputs = inputs[(x.low <= inputs) & (inputs <= x.high)]
     real = np.ldexp(inputs, -x.bits)
     exact = _sampled(function, real, bits, 16)
     step = 2.0**-x.bits

@@ -112,7 +112,7 @@ def _by_rule(tensors: Tensors, node: Node) -> Fixed | Value:
 
 
 def _long_product(a: Fixed, b: Fixed, peak: float) -> Fixed:
-    """Of two statistics, such as a sum and 1 / its count. Each may be huge, but not both at once, so it takes 64 bits."""
+    """Of two statistics, such as a sum and 1 / its count. Either may be huge, though not both, so it takes 64 bits."""
     bits = min(a.bits + b.bits, fixed.bits_for(64 * peak or 1.0, fixed.WIDEST - 1))
     raw, shift, edge = ops.cast(a.raw, INT64) * ops.cast(b.raw, INT64), a.bits + b.bits - bits, 1 << fixed.WIDEST - 2
     while shift:

@@ -31,6 +31,8 @@ class Lowering:
 
     def run(self) -> Graph:
         for node in self.old.nodes:
+            if any(x.data is not None and x.dtype == FLOAT and np.isnan(x.data).any() for x in node.inputs):
+                raise refuse(node, f"{node.op} with a constant that is NaN")
             if node.op != "constant" and node.output not in self.chains.root:  # those wait until they are wanted
                 self.lower(node)
         for name, y in self.old.outputs.items():
