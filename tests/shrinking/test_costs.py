@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from toy_tasks import classifier
 
 import sentei
-from sentei.targets.host.processor import this_processor
+from sentei.channels import trace
+from sentei.shrinking.batches import Batch
+from sentei.shrinking.costs import Cost
 
 
 class Last(nn.Module):
@@ -30,8 +33,11 @@ def test_macs_are_counted_for_one_sample():
 
 def test_the_host_cost_gives_whole_vectors():
     model, x = sequences()
-    result = sentei.shrink(model, x, x, cost="host", keep=0.6, steps=0, method="reconstruct")
-    assert result.met and result.model.head.in_features % this_processor().machine.lanes == 0
+    cost = Cost("host", "float32", model, trace(model, x), Batch((x,), {}, None, len(x)))
+    below, whole, above = cost(np.outer([47, 48, 49], cost.widths > 0))
+    assert above - whole > 3 * (whole - below)  # 48 units fill their vectors on any processor
+    result = sentei.shrink(model, x, x, cost="host", max_cost=above - 1, steps=0, method="reconstruct")
+    assert result.met and result.model.head.in_features == 48
 
 
 @pytest.mark.parametrize(("cost", "field"), [("cortex-m4", "cycles"), ("flash", "flash")])

@@ -24,7 +24,7 @@ def loss_that_raises(error, after):
     steps = []
 
     def loss(outputs, targets):
-        if outputs.grad_fn is not None:
+        if "Addmm" in type(outputs.grad_fn).__name__:  # straight from a model in training
             steps.append(1)
             if len(steps) == after:
                 raise error

@@ -67,6 +67,7 @@ class Last(nn.Module):
         (lambda: nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2)), (5,), 0.52),
         (lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), nn.Conv1d(8, 2, 3, 2, 2, 2)), (3, 9), 0.51),
         (Last, (5, 3), 0.36),
+        (lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 310, 2)), (3, 312), 0.51),
     ],
 )
 def test_units_that_repeat_others_go_without_loss_or_training(build, shape, keep):

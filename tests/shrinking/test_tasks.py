@@ -191,3 +191,20 @@ def test_a_huge_data_set_is_never_read_whole():
     model, (x, y), val = classifier()
     data = Huge()
     assert sentei.shrink(model, data, val, keep=0.5, steps=5).met and data.reads < 30_000
+
+
+def test_a_forward_that_writes_into_its_input_spoils_nothing():
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.div_(2))
+
+    model, _, (x, y) = classifier()
+    batches = [(2 * x, y)]
+    result = shrunk(Scaled(*model), batches)
+    assert torch.equal(batches[0][0], 2 * x) and result.baseline == pytest.approx(accuracy(model, (x, y)))
+
+
+def test_batches_of_one_sample_with_batch_norm():
+    model, _, (x, y) = classifier()
+    result = shrunk(model.insert(1, nn.BatchNorm1d(32)).eval(), DataLoader(TensorDataset(x[:65], y[:65]), 64))
+    assert result.score > result.baseline - 0.1

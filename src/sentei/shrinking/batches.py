@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sentei.errors import SenteiError
 
@@ -24,8 +24,11 @@ class Batch:
     samples: int
 
     def feed(self, model: nn.Module) -> Any:
-        """The model's outputs."""
-        return model(*self.args, **self.kwargs)
+        """The model's outputs. It gets copies, since a `forward` may write into its arguments."""
+        if not self.kwargs and all(isinstance(arg, Tensor) for arg in self.args):
+            return model(*[arg.clone() for arg in self.args])
+        args, kwargs = tree_map_only(Tensor, Tensor.clone, (self.args, self.kwargs))
+        return model(*args, **kwargs)
 
 
 class BatchReader:
@@ -35,6 +38,8 @@ class BatchReader:
         weight = next((p for p in model.parameters() if p.is_floating_point()), None)
         if weight is None:
             raise SenteiError(f"{type(model).__name__} has no floating-point parameters, so there is nothing to shrink")
+        if weight.dtype not in (torch.float32, torch.float64):
+            raise SenteiError(f"the model's weights are {weight.dtype}, too coarse to refit: call model.float() first")
         self.device, self.dtype = weight.device, weight.dtype
         self.signature = inspect.signature(model.forward)
         parameters = list(self.signature.parameters.values())

@@ -73,7 +73,7 @@ class Source:
                 f"{self.name} is empty: it gave no batches (or gives them only the first time it is read)"
             )
 
-    def forever(self, rank: int = 0, world: int = 1, size: int = BATCH) -> Iterator[Batch]:
+    def forever(self, rank: int = 0, world: int = 1) -> Iterator[Batch]:
         """Training batches without end. Each process must have seeded torch differently."""
         sampler = getattr(self._shuffled, "sampler", None)
 
@@ -81,11 +81,7 @@ class Source:
             while True:
                 if isinstance(sampler, DistributedSampler):
                     sampler.set_epoch(int(torch.initial_seed() % 2**30) - rank + next(epoch))
-                previous = 1
-                for batch in self.once(size, shuffle=True):
-                    if batch.samples > 1 or previous == 1:  # BatchNorm cannot train on one sample left over
-                        yield batch
-                    previous = batch.samples
+                yield from self.once(shuffle=True)
 
         epoch = itertools.count()
         shuffled = (

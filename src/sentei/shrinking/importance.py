@@ -18,7 +18,7 @@ from sentei.shrinking.batches import Batch
 from sentei.shrinking.objective import Objective
 from sentei.shrinking.taps import Product, watching
 
-WIDEST = 2400  # columns; the covariance of a wider weight's inputs is too costly, and only their mean is used
+WIDEST = 2400  # columns; the covariance of a wider weight's inputs is too costly
 ROWS_PER_COLUMN = 100  # a covariance gains little from more rows than this
 
 
@@ -39,14 +39,23 @@ class Reader:
 
     def __init__(self, product: Product, units: np.ndarray) -> None:
         self.name, self.bias = product.name, product.bias
-        self.weight = product.weight.detach().flatten(1).clone()
-        columns = self.weight.shape[1]
-        self.units = np.repeat(units, columns // len(units))  # the unit of each column
+        self.matrix = product.weight.detach().flatten(1).clone()
+        units = np.repeat(units, self.matrix.shape[1] // len(units))
+        # A very wide weight shares one regression among the places, in a kernel or a flattened map, of each channel.
+        runs = np.flatnonzero(np.diff(units, append=FIXED - 1)) + 1
+        self.places = int(np.gcd.reduce(runs)) if len(units) > WIDEST else 1
+        self.units = units[:: self.places]  # the unit of each column
+        self.weight = self.by_place(self.matrix)
+        columns = len(self.units)
         self.rows = 0
         self.mean = self.weight.new_zeros(columns, dtype=torch.float64)
         self.moment = self.mean.new_zeros(columns, columns) if columns <= WIDEST else None
         self.inverse: Tensor | None = None  # of the covariance; of the second moment where there is no bias
         self.blocks: dict[int, tuple[np.ndarray, Tensor]] = {}  # group -> its units here, their columns [units, k]
+
+    def by_place(self, x: Tensor) -> Tensor:
+        """[..., rows, columns × places] -> [..., rows × places, columns]"""
+        return x.unflatten(-1, (-1, self.places)).mT.flatten(-3, -2)
 
     def observe(self, x: Tensor) -> None:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -94,7 +103,8 @@ class Reader:
         old = self.weight.double()
         new = old.clone() if self.inverse is None else _eliminate(old, self.inverse, gone)[0]
         new[:, gone] = 0
-        return new, (old - new) @ self.mean
+        shift = (old - new) @ self.mean
+        return new.unflatten(0, (-1, self.places)).mT, shift.view(-1, self.places).sum(1)
 
 
 def _eliminate(weight: Tensor, inverse: Tensor, gone: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,7 +147,7 @@ def _read_moments(model: nn.Module, coupling: Coupling, batches: Sequence[Batch]
             return
         if product.name not in readers:
             readers[product.name] = Reader(product, units)
-        x = product.inputs().flatten(0, 1)
+        x = readers[product.name].by_place(product.inputs()).flatten(0, 1)
         readers[product.name].observe(x[thinned(*x.shape, len(batches), x.device)])
 
     for batch in batches:
@@ -165,9 +175,9 @@ def _read_fisher(
     def listen(product: Product) -> None:
         def backward(gradient: Tensor) -> None:
             reader, projector = by_name[product.name]
-            x = product.inputs() - reader.mean.to(gradient.dtype)
+            x = reader.by_place(product.inputs()) - reader.mean.to(gradient.dtype)
             unexplained = x if projector is None else x @ projector
-            effect = (unexplained * (product.outputs(gradient) @ reader.weight)).sum(1)
+            effect = (unexplained * reader.by_place(product.outputs(gradient) @ reader.matrix)).sum(1)
             effects.setdefault(product.name, []).append(effect)
 
         if product.name in by_name and product.output.requires_grad:

@@ -97,6 +97,8 @@ def _widths(problem: Problem, model: nn.Module) -> tuple[Width, ...]:
 def _as_given(model: nn.Module, given: nn.Module) -> nn.Module:
     """A copy with the training modes and frozen parameters of the user's model."""
     model = copy_model(model)
+    if (device := next(given.parameters()).device).type == "mps":
+        model.to(device)
     modes = {name: module.training for name, module in given.named_modules()}
     for name, module in model.named_modules():
         module.training = modes.get(name, given.training)

@@ -27,6 +27,8 @@ from sentei.shrinking.taps import weights_by_name
 SAMPLE_MACS = 2e9  # the work of one pass over the samples that guide a cut
 SAMPLES = (256, 8192)  # the fewest and the most of them
 SAMPLE_BYTES = 2**27
+SAMPLE_BATCHES = 512
+FIRST_SAMPLES = 256  # from which the task is read
 BATCH_MACS = 3e8  # the work of a batch outside training, where the user has not batched the data
 
 
@@ -54,18 +56,36 @@ class Problem:
         self._costs: weakref.WeakKeyDictionary[nn.Module, Cost] = weakref.WeakKeyDictionary()
         wanted = wanted_task(metric)
         with seeded(seed, self.device):
-            self.example = next(self.sound(self.train.forever(size=4)))
-            first = itertools.islice(self.sound(self.train.once(shuffle=True)), 8)
-            seen = [(self._first_outputs(batch), batch.targets) for batch in first]
+            first = itertools.islice(self.sound(self.train.once(4, shuffle=True)), 4)
+            self.example = max(first, key=lambda batch: batch.samples > 1)  # BatchNorm cannot train on one
+            self._output_bytes = _bytes(self._first_outputs(self.example)) // self.example.samples
+            seen = self._look_at(self.sound(self.train.once(16, shuffle=True)))
             self.objective = read_objective(seen, loss, wanted)
             # The training data may lack the labels that the validation data has.
-            judged = [(self._first_outputs(b), b.targets) for b in itertools.islice(self.val.once(shuffle=True), 8)]
+            judged = self._look_at(self.val.once(16, shuffle=True))
             same = (judged[0][1] is not None) == self.objective.labelled
             self.metric = choose_metric(metric, self.objective if same else read_objective(judged, loss, wanted))
             if not same and not self.objective.labelled:
                 self.objective = self.metric.objective.without_labels()
         self.before = self.cost_of(self.original).size()
         self.batch_size = int(np.clip(BATCH_MACS / max(self.before.macs, 1), 16, 512))
+
+    def _look_at(self, batches: Iterator[Batch]) -> list[tuple[Any, Any]]:
+        """The original's outputs and the targets, for enough samples to tell what the task is."""
+        wanted = min(FIRST_SAMPLES, SAMPLE_BYTES // max(self._output_bytes, 1))
+        return [(self._first_outputs(batch), batch.targets) for batch in self._take(batches, wanted)]
+
+    def _take(self, batches: Iterator[Batch], samples: int) -> list[Batch]:
+        """Batches up to a number of samples, or until they and their outputs would take too much memory."""
+        taken: list[Batch] = []
+        held = 0
+        for batch in batches:
+            taken.append(batch)
+            samples -= batch.samples
+            held += _bytes((batch.args, batch.kwargs, batch.targets)) + batch.samples * self._output_bytes
+            if len(taken) > 1 and (samples <= 0 or held >= SAMPLE_BYTES or len(taken) == SAMPLE_BATCHES):
+                break
+        return taken
 
     def _first_outputs(self, batch: Batch) -> Any:
         try:
@@ -102,19 +122,11 @@ class Problem:
             self._costs[model] = Cost(self.cost_name, self.precision, model, coupling, self.example)
         return self._costs[model]
 
-    def sample(self) -> list[Batch]:
-        """Random training batches, enough to guide a cut. Their size does not grow with the data's."""
-        wanted = int(np.clip(SAMPLE_MACS / max(self.before.macs, 1), *SAMPLES))
-        size = max(min(self.batch_size, wanted // 8, (self.train.rows or wanted) // 8), 8)
-        batches: list[Batch] = []
-        samples = held = 0
-        for batch in self.sound(self.train.once(size, shuffle=True)):
-            batches.append(batch)
-            samples += batch.samples
-            held += sum(4 * tensor.numel() for tensor in tensors_in((batch.args, batch.kwargs, batch.targets)))
-            if (samples >= wanted or held >= SAMPLE_BYTES or len(batches) >= 512) and len(batches) > 1:
-                break
-        return batches
+    def sample(self, share: float = 1.0) -> list[Batch]:
+        """Random training batches: a share of what it takes to guide a cut. That does not grow with the data."""
+        wanted = int(share * np.clip(SAMPLE_MACS / max(self.before.macs, 1), *SAMPLES))
+        size = max(min(self.batch_size, wanted // 4, (self.train.rows or wanted) // 8), 8)
+        return self._take(self.sound(self.train.once(size, shuffle=True)), wanted)
 
     def evaluate(self, model: nn.Module, source: Source, precision: str = "float32") -> Estimate:
         """The model's score. Every call sees the same batches in the same order, so scores can be compared in pairs."""
@@ -132,7 +144,7 @@ class Problem:
         if self.precision != "int8":
             return None
         with seeded(self.seed, self.device):
-            return [self._for_net(batch) for batch in self.sample()[:16]]
+            return [self._for_net(batch) for batch in self.sample(0.5)]
 
     def _for_net(self, batch: Batch) -> tuple[Any, ...]:
         ordered = self.train.reader.in_order(batch)
@@ -150,9 +162,15 @@ class Problem:
         return run
 
 
+def _bytes(value: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
+
+
 def working_copy(model: nn.Module) -> nn.Module:
     """A copy in eval mode whose weights all take gradients."""
     model = copy_model(model).eval()
+    if any(parameter.device.type == "mps" for parameter in model.parameters()):  # it has no float64 for the refits
+        model.cpu()
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
         parameter.grad = None

@@ -97,7 +97,7 @@ class Session:
         training, problem, end = training or self.training, self.problem, self.spent + min(steps, self.left)
         if end <= self.spent or self.interrupted:
             return model
-        held = self._held_loss(problem.sample()[:4], labels=True, distil=training.distil)
+        held = self._held_loss(problem.sample(0.3), labels=True, distil=training.distil)
         start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
         def loss(outputs: object, batch: Batch) -> torch.Tensor:

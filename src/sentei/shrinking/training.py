@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from sentei.errors import SenteiError
 from sentei.shrinking.batches import Batch
@@ -24,7 +25,7 @@ class Training:
     rate: the peak learning rate, found by short trials if None. For "soap" it is relative to each tensor's size.
     l2: the factor of an L2 penalty, which is added to the gradient of every parameter.
     decay: the last share of the steps, over which the rate falls to zero.
-    distil: whether half of the loss is the distance from the original's outputs.
+    distil: whether half of the loss is the distance from the original's outputs. Dropout is then off.
     """
 
     optimizer: Literal["soap", "adam", "sgd"] = "soap"
@@ -61,16 +62,20 @@ def run_steps(
     for parameter in model.parameters():
         parameter.requires_grad_(parameter.is_floating_point() and id(parameter) not in held)
     parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-    model.train()
-    for path, module in model.named_modules():
-        if f"{path}.running_mean" in frozen:
-            module.eval()
+    # A narrow model that learns from the original has no capacity to spare for dropout, so it stays in eval mode.
+    model.train(not training.distil)
+    norms = {path: module for path, module in model.named_modules() if isinstance(module, _NormBase)}
+    stacks = {module: module.dropout for module in model.modules() if isinstance(module, nn.RNNBase)}
+    for stack in stacks:  # cuDNN has a backward pass only in training mode
+        stack.train().dropout = 0.0 if training.distil else stack.dropout
     wrapped = ranks.wrap(model)
     step = _optimizer(parameters, training)
     usual, skipped = math.inf, 0  # the usual norm of the gradient; steps skipped in a row
     try:
         for number in range(steps):
             batch = next(batches)
+            for path, norm_layer in norms.items():
+                norm_layer.training = batch.samples > 1 and f"{path}.running_mean" not in frozen
             value = loss(batch.feed(wrapped), batch)
             if not value.requires_grad:
                 raise SenteiError(
@@ -94,6 +99,8 @@ def run_steps(
     finally:
         model.zero_grad()
         model.eval()
+        for stack, dropout in stacks.items():
+            stack.dropout = dropout
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
     ranks.follow(model)  # each rank has its own BatchNorm statistics from the last batch
