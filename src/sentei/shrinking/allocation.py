@@ -48,7 +48,7 @@ def _refill(
     target: float,
 ) -> np.ndarray:
     """The last step down may leave room: spend it on the most useful units that fit."""
-    while moves := [(g, 1) for g in np.flatnonzero(widths < full)]:
+    while moves := [(g, 1) for g in np.flatnonzero(widths < full).tolist()]:
         fits = cost(_moved(widths, moves, 1)) <= target
         if not fits.any():
             break

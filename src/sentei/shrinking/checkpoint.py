@@ -39,7 +39,7 @@ def fingerprint(*parts: Any) -> str:
     digest = hashlib.sha256()
     for leaf in tree_leaves(parts):
         if isinstance(leaf, Tensor):
-            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(leaf.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         elif isinstance(leaf, str | int | float | None):
             digest.update(repr(leaf).encode())
     return digest.hexdigest()

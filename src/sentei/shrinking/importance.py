@@ -28,10 +28,11 @@ def ridge(covariance: Tensor, rows: float) -> Tensor:
     return share * (0.1 * covariance.diagonal().mean() + 0.1 * covariance.diagonal()) + 1e-12
 
 
-def thinned(rows: int, columns: int, batches: int, device: torch.device) -> Tensor | slice:
-    """A random choice among one batch's rows, enough for a regression on `columns` inputs."""
+def thinned(x: Tensor, batches: int) -> Tensor | slice:
+    """A random choice among the rows of one batch's inputs, enough for a regression on their columns."""
+    rows, columns = x.shape
     wanted = max(ROWS_PER_COLUMN * columns // batches, 256)
-    return slice(None) if rows <= wanted else torch.randperm(rows, device=device)[:wanted]
+    return slice(None) if rows <= wanted else torch.randperm(rows, device=x.device)[:wanted]
 
 
 class Reader:
@@ -148,7 +149,7 @@ def _read_moments(model: nn.Module, coupling: Coupling, batches: Sequence[Batch]
         if product.name not in readers:
             readers[product.name] = Reader(product, units)
         x = readers[product.name].by_place(product.inputs()).flatten(0, 1)
-        readers[product.name].observe(x[thinned(*x.shape, len(batches), x.device)])
+        readers[product.name].observe(x[thinned(x, len(batches))])
 
     for batch in batches:
         with watching(model, batch.samples, listen):

@@ -96,7 +96,7 @@ def _regress(
             if target.shape != written.shape:
                 continue
             x = product.inputs().flatten(0, 1)
-            chosen = thinned(*x.shape, len(batches), x.device)
+            chosen = thinned(x, len(batches))
             if product.name not in regressions:
                 regressions[product.name] = _Regression(product)
             regressions[product.name].observe(x[chosen], (target - written).flatten(0, 1)[chosen])

@@ -92,8 +92,8 @@ def run_steps(
                 usual = (norm or math.inf) if usual == math.inf else 0.95 * usual + 0.05 * min(norm, 3 * usual)
                 warmup = (number + 1) / max(0.05 * steps, min(5, steps))
                 step(rate * min(1, warmup, (1 - number / steps) / max(training.decay, 1e-9)))
-            for parameter in parameters:
-                parameter.grad = None
+            for tensor in parameters:
+                tensor.grad = None
             if after_step(float(value.detach())) or skipped == 10:
                 break
     finally:
