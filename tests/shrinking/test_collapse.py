@@ -169,3 +169,14 @@ def test_auto_keeps_an_insertion_that_wins_and_drops_one_that_does_not(bare, mon
 def test_gates_are_left_alone_unless_auto_is_after_time(recurrent, method, cost):
     result = sentei.shrink(recurrent, TRAIN, VAL, keep=0.5, steps=20, method=method, cost=cost, progress=False)
     assert type(result.model.lstm) is nn.LSTM and not result.run.edits
+
+
+def test_hard_gates_stay_where_only_they_are_quick_enough(recurrent):
+    def shrunk(method, cycles):
+        return sentei.shrink(
+            recurrent, TRAIN, VAL, max_cost=cycles, cost="cortex-m4", steps=20, method=method, progress=False
+        )
+
+    least = shrunk("reconstruct", 1).run.after.cost  # of one smooth unit
+    result = shrunk("auto", 0.98 * least)
+    assert result.met and [edit.is_gates for edit in list_edits(result.model)] == [True]
