@@ -168,7 +168,23 @@ def test_names_constants_and_structure():
     np.testing.assert_allclose(evaluate(graph, [x.numpy()] * 3)[0], 4 * x - b[0] + 1, atol=1e-6)
 
 
+class OldHabits(nn.Module):
+    table = None
+
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.RNN(3, 2, batch_first=True)
+
+    def forward(self, x):
+        if self.table is None or len(self.table) < x.size(1):
+            self.table = torch.arange(x.size(1))[:, None] / 9
+        h = next(self.parameters()).data.new(1, len(x), 2).zero_()
+        lengths = (x.data[..., 0] > -math.inf).sum(1).tolist()
+        return self.rnn(pack_padded_sequence(x + self.table[: x.size(1)], lengths, True), h)[1].view(len(x), -1)
+
+
 GUESSES = {
+    "old habits": (OldHabits(), (2, 4, 3), "[batch, length, 3]"),
     "flattened to a number": (Model(lambda m, x: m.a(x.view(-1, 12)), a=nn.Linear(12, 2)), (2, 3, 4), "[batch, 3, 4]"),
     "pooled and flattened": (
         nn.Sequential(nn.Conv1d(1, 2, 3), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(8, 2)),
@@ -233,7 +249,7 @@ REFUSALS = {
     "depends on the values in a tensor": lambda x: read_torch(Model(lambda m, x: x if x.sum() > 0 else -x), x),
     "a number that depends on the data": lambda x: read_torch(Model(lambda m, x: x * x.max().item()), x),
     "indexing by a mask": lambda x: read_torch(Model(lambda m, x: x[x > 0]), x),
-    "keeps state between calls": lambda x: read_torch(Stateful(), x),
+    "keeps state between calls": lambda x: read_torch(Stateful(), x * 0),
     "draws random numbers": lambda x: read_torch(Model(lambda m, x: F.dropout(x)), x),
     "sum on the data of a packed sequence": lambda x: read_torch(
         Model(lambda m, x, n: pack_padded_sequence(x, n).data.sum(0)), (x, torch.tensor([2, 2, 1]))

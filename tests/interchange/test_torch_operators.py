@@ -6,6 +6,8 @@ A case is a function of x [batch, 6, length] or of an image [batch, 4, height, w
 import dataclasses
 import functools
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch_models import Model
 
 from sentei.graph.evaluate import evaluate
-from sentei.interchange.torch_in import read_torch
+from sentei.interchange.torch_in import operators, read_torch
 
 
 def w(*shape):
@@ -36,6 +38,10 @@ def written(x, key, new):
     y = x.clone()
     y[key] = new
     return y
+
+
+def spectrum(x, **options):
+    return torch.stft(x, 6, 2, 5, torch.hann_window(5), return_complex=True, **options)
 
 
 def through_a_view(x):
@@ -160,6 +166,11 @@ SEQUENCES = {
         ),
     ),
 }
+SPECTRA = {
+    "stft": lambda x: (spectrum(x[0]).abs() ** 2, torch.view_as_real(spectrum(x[0, 0], normalized=True, center=False))),
+    "both sides": lambda x: (spectrum(x[0], onesided=False, pad_mode="constant").reshape(2, 3, 6, -1)[:, 1:] / 2).imag,
+    "rfft": lambda x: (torch.fft.rfft(x, dim=1, norm="ortho").real, torch.fft.rfft(x, 9, 1).mT[..., 1:].angle()),
+}
 IMAGES = {
     "conv2d": lambda x: (
         F.conv2d(x, w(6, 2, 3, 2), w(6), (2, 1), (1, 2), (1, 2), 2),
@@ -203,6 +214,7 @@ FAMILIES = {
     "shapes": (SHAPES, (2, 6, 7), [0, 2], (3, 6, 12)),
     "writes": (WRITES, (2, 6, 7), [0, 2], (3, 6, 12)),
     "sequences": (SEQUENCES, (2, 6, 7), [0, 2], (1, 6, 12)),
+    "spectra": (SPECTRA, (2, 6, 11), [0, 2], (1, 6, 16)),
     "images": (IMAGES, (2, 4, 8, 7), [0], (1, 4, 8, 7)),
     "images of any size": (IMAGES, (2, 4, 8, 7), [0, 2, 3], (1, 4, 9, 12)),
     "decomposed": (DECOMPOSED, (2, 6, 7), [0, 2], (3, 6, 4)),
@@ -229,3 +241,10 @@ def test_an_operator_equals_pytorchs(family, name):
     outputs = {key: graph.outputs[key] for key in tree_leaves(graph.structure["dict"][name])}
     for x in (w(*shape), w(*other)):
         compare(dataclasses.replace(graph, outputs=outputs), x, cases[name](x))
+
+
+def test_the_manual_lists_every_operator():
+    page = (Path(__file__).parents[2] / "docs/operators.md").read_text()
+    for family, table in operators.FAMILIES.items():
+        (row,) = re.findall(rf"^\| {family} \|(.*)\|$", page, re.MULTILINE)
+        assert set(re.findall(r"`(\w+)`", row)) == {name for name in table if not name.startswith("_")}

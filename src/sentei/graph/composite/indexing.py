@@ -43,8 +43,8 @@ def python_slice(x: Value, axis: int, start: Index | None, stop: Index | None, s
     graph, size = x.graph, x.shape[ops.axis_of(x.rank, axis)]
     if step == 0:
         raise SenteiError("a slice cannot have a step of 0")
-    if not any(isinstance(each, Expr) for each in (size, start, stop)):
-        kept = range(index.static(size))[slice(start, stop, step)]
+    if not (isinstance(size, Expr) or isinstance(start, Expr) or isinstance(stop, Expr)):
+        kept = range(size)[start:stop:step]
         return ops.narrow(x, axis, kept.start if kept else 0, len(kept), step)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 

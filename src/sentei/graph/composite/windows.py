@@ -110,7 +110,7 @@ def _phase_weights(weight: np.ndarray, stride: Sizes, dilation: Sizes, groups: i
     spans = [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
     taps = [-(-span // s) for span, s in zip(spans, stride, strict=True)]
     dense = np.zeros((*weight.shape[:2], *(t * s for t, s in zip(taps, stride, strict=True))), weight.dtype)
-    dense[(..., *(slice(0, span, d) for span, d in zip(spans, dilation, strict=True)))] = weight
+    dense[tuple(slice(0, span, d) for span, d in zip((None, None, *spans), (1, 1, *dilation), strict=True))] = weight
     pairs = [size for pair in zip(taps, stride, strict=True) for size in pair]
     dense = dense.reshape(groups, -1, weight.shape[1], *pairs)  # [group, in, out, tap, phase, tap, phase, ...]
     tap_axes, phase_axes = range(3, 3 + 2 * rank, 2), range(4, 4 + 2 * rank, 2)

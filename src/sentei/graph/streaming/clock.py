@@ -111,15 +111,22 @@ class Clock:
             total += reduce(Value.__mul__, map(atom, monomial), self.graph.lift(coefficient, INT64))
         return total
 
-    def with_past(self, x: Timed, count: int) -> Value:
-        """The chunk, with the `count` steps before it in front."""
+    def with_past(self, x: Timed, count: int, every: int = 1) -> Value:
+        """The chunk, with the `count` steps before it in front, or only one in `every` of them."""
         if count == 0:
             return x.value
-        shape = resized(x.value.shape, x.axis, count)
-        state, past = self.remembered("past", ops.full(self.graph, shape, x.fill if x.first < 0 else 0, x.value.dtype))
-        joined = ops.concat([past, x.value], x.axis)
-        self.updates[state] = ops.narrow(joined, x.axis, self.size, count)
-        return joined
+        # Kernels keep channels innermost. State in the same order moves along by one plain copy.
+        channels = 1 if x.axis > 1 else -1
+        new = ops.move_axis(x.value, channels, -1)
+        axis = x.axis - (x.axis > 1)
+        initial = ops.full(self.graph, resized(new.shape, axis, count), x.fill if x.first < 0 else 0, new.dtype)
+        state, past = self.remembered("past", initial)
+        joined = ops.concat([ops.narrow(past, axis, 0, count // every, every), new], axis)
+        if self.size == 1:
+            self.updates[state] = ops.concat([ops.narrow(past, axis, 1, count - 1), new], axis)
+        else:
+            self.updates[state] = ops.narrow(joined, axis, self.size, count)
+        return ops.move_axis(joined, -1, channels)
 
     def delayed(self, x: Timed, first: int) -> Timed:
         """The same sequence, starting no earlier than step `first`."""

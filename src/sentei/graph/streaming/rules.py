@@ -266,8 +266,10 @@ class Rules:
         if reach:
             self.met.add("window")
         x = self.clock.delayed(x, -reach)
-        window = {"stride": resized(stride, at, 1), "dilation": resized(dilation, at, dilation[at] * x.period)}
-        y = self._copy(node, self.clock.with_past(x, reach), **window)
+        spacing = dilation[at] * x.period
+        every = spacing if self.clock.size == 1 else 1  # a single step needs only its own taps
+        window = {"stride": resized(stride, at, 1), "dilation": resized(dilation, at, spacing // every)}
+        y = self._copy(node, self.clock.with_past(x, reach, every), **window)
         return self._moved(node, x, y, x.first + reach, x.period * stride[at])
 
     _pool = _conv

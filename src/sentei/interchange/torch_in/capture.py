@@ -1,6 +1,7 @@
 """Tracing a model with `torch.export`, and noting what its Python code decided from the sizes."""
 
 import contextlib
+import inspect
 import io
 import logging
 import sys
@@ -12,9 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.export import Dim, ExportedProgram
 
-from sentei.interchange.torch_in.opaque import OpaqueLayers
+from sentei.interchange.torch_in.opaque import OpaqueLayers, tolist
 from sentei.interchange.torch_in.signature import Signature, flatten_result
 
 Axis = tuple[str, int]  # an input's name, and one of its axes
@@ -51,6 +53,10 @@ class _Flat(nn.Module):
         return list(outputs.values())
 
 
+def _is_users(scope: Mapping[str, Any]) -> bool:
+    return scope.get("__name__", "").partition(".")[0] not in ("torch", "sentei")
+
+
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
@@ -70,13 +76,37 @@ def _watching(decisions: dict[Any, str]) -> Iterator[None]:
         outcome, frame = original(condition), sys._getframe(1)
         if frame.f_code is torch.SymInt.__bool__.__code__ and frame.f_back:
             frame = frame.f_back
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "sentei"):
+        if _is_users(frame.f_globals):
             held = condition.node.expr if outcome else ~condition.node.expr
             decisions.setdefault(held, f"{frame.f_code.co_qualname}, line {frame.f_lineno}")
         return outcome
 
     with _replaced(torch.SymBool, "__bool__", watched):
         yield
+
+
+def _length(thing: Any) -> Any:
+    return thing.shape[0] if isinstance(thing, Tensor) and thing.dim() else len(thing)
+
+
+@contextlib.contextmanager
+def _symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Python's `len` insists on an int, so `x.view(len(x), -1)` would fix the batch. Hide it from the model's code."""
+    classes = {cls for module in model.modules() for cls in type(module).__mro__}
+    methods = [member for cls in classes for member in vars(cls).values() if inspect.isfunction(member)]
+    scopes = {
+        id(method.__globals__): method.__globals__
+        for method in map(inspect.unwrap, methods)
+        if inspect.isfunction(method)
+    }
+    users = [scope for scope in scopes.values() if _is_users(scope) and "len" not in scope]
+    for scope in users:
+        scope["len"] = _length
+    try:
+        yield
+    finally:
+        for scope in users:
+            del scope["len"]
 
 
 @contextlib.contextmanager
@@ -100,6 +130,8 @@ def capture(model: nn.Module, signature: Signature, tensors: Mapping[str, Tensor
     with (
         quietly(),
         _watching(decisions),
+        _symbolic_len(model),
+        _replaced(FakeTensor, "tolist", lambda tensor, original=FakeTensor.tolist: tolist(original, tensor)),
         # The first reads a mask's data, for a hint. The second repeats checks that the example has passed, with int().
         _replaced(nn.modules.transformer, "_detect_is_causal_mask", lambda mask, hint=None, size=None: hint is True),
         _replaced(nn.RNNBase, "check_hidden_size", lambda *args: None),

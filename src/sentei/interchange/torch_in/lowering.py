@@ -13,11 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sentei.codegen.index import Expr
 from sentei.errors import SenteiError, UnsupportedError
-from sentei.graph import ops
 from sentei.graph.ir import Graph, Value
 from sentei.graph.operators import FLOAT, INT64
 from sentei.interchange.torch_in.capture import Capture, quietly
-from sentei.interchange.torch_in.operators import OPERATORS, ROWWISE, Call, Packed, dtype_of, lift
+from sentei.interchange.torch_in.operators import OPERATORS, Call, Complex, Packed, apply_row, lift
 from sentei.interchange.torch_in.sizes import MustBeFixed, Ratio, Symbols, as_operand, scalar_operation
 
 # Regions that change only how gradients are kept or which floats are used, and the position of their body.
@@ -113,6 +112,8 @@ class Lowering:
         for name, y in zip(self.capture.outputs, returned, strict=True):
             if isinstance(y, Packed):
                 raise UnsupportedError("the model returns a packed sequence: pass it through pad_packed_sequence")
+            if isinstance(y, Complex):
+                raise UnsupportedError("the model returns a complex tensor: pass it through torch.view_as_real")
             y = as_operand(self.graph, self._value(y))
             self.graph.outputs[name] = self.graph.lift(y, INT64 if isinstance(y, int | Expr) else FLOAT)
 
@@ -141,7 +142,7 @@ class Lowering:
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise UnsupportedError(f"control flow by {name}")
         failed = any(leaf is _FAILED for leaf in leaves)
-        constant = not failed and not any(isinstance(leaf, Value | Expr | Ratio | Packed) for leaf in leaves)
+        constant = not failed and not any(isinstance(leaf, Value | Expr | Ratio | Packed | Complex) for leaf in leaves)
         if not isinstance(target, torch._ops.OpOverload):
             if constant or (target is operator.getitem and not failed):
                 result = target(*args, **kwargs)
@@ -176,31 +177,21 @@ class Lowering:
     def _operator(self, node: fx.Node, name: str, args: Any, kwargs: Any) -> Any:
         positional, keywords = [], {}
         for i, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-            given = args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
-            given = as_operand(self.graph, self._value(given))
             if parameter.name in ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"):
                 continue  # the result's dtype is known, and the rest change no value
+            given = args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            given = as_operand(self.graph, self._value(given))
             if parameter.kwarg_only:
                 keywords[parameter.name] = given
             else:
                 positional.append(given)
-        packed = [i for i, x in enumerate(positional) if isinstance(x, Packed)] if name != "unpack" else []
-        others = [x for x in tree_leaves((positional, keywords)) if isinstance(x, Value | Packed)]
-        varying = [x for x in others if isinstance(x, Packed) or x.data is None]
-        if name != "unpack" and any(isinstance(x, Packed) for x in varying):
-            if name not in ROWWISE or len(packed) != len(varying):
-                raise UnsupportedError(f"{name} on the data of a packed sequence")
-            positional = [x.padded if isinstance(x, Packed) else x for x in positional]
         call = Call(self.graph, node.meta.get("val"), self.capture.longest_matters, self._shared)
         try:
-            result = OPERATORS[name](call, *positional, **keywords)
+            return apply_row(name, call, positional, keywords)
         except UnsupportedError:
             raise
         except SenteiError as error:
             raise UnsupportedError(f"{name} as it is used here ({error})") from error
-        if isinstance(result, Value) and isinstance(call.fake, Tensor):
-            result = ops.cast(result, dtype_of(call.fake.dtype))
-        return Packed(result) if packed else result
 
 
 def _some(layers: dict[str, None]) -> str:

@@ -61,6 +61,22 @@ def _direction(
     return y, h, None if c is None else last_c
 
 
+class _ListOfLengths:
+    """Stands in for `lengths.tolist()` on its way to `pack_padded_sequence`. Any other use is an error."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("the values of a tensor cannot be compared in Python")
+
+
+def tolist(original: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Replaces the method of traced tensors, which does not pass through a `TorchFunctionMode`."""
+    known = getattr(tensor, "constant", None) is not None
+    return _ListOfLengths(tensor) if tensor.dim() == 1 and not known else original(tensor)
+
+
 def _frame_of(function: Callable) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not function.__code__:
@@ -89,6 +105,10 @@ class OpaqueLayers(TorchFunctionMode):
         if func is torch.sort and _frame_of(pack_padded_sequence):
             self._orders.add(order := _sentei.sorted_indices(args[0]))
             return args[0], order
+        if func is Tensor.numpy and args[0].dim() == 1:
+            return _ListOfLengths(args[0])
+        if func is torch.as_tensor and args and isinstance(args[0], _ListOfLengths):
+            return args[0].tensor.to(kwargs.get("dtype", args[0].tensor.dtype))
         if func is torch._pack_padded_sequence:
             return self._pack(*args)
         if func is torch._pad_packed_sequence:
@@ -102,13 +122,11 @@ class OpaqueLayers(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _stack(self, kind: str, x: Tensor, *rest: Any) -> Outputs:
-        *settings, batch_sizes = rest
-        if batch_sizes is None:
-            return compute_stack(kind, x, *settings, None, direction=partial(_direction, None))  # type: ignore[misc]
-        lengths = self._lengths[batch_sizes]
-        x = _sentei.unpack(x, batch_sizes.shape[0], lengths.shape[0])
-        y, h, c = compute_stack(kind, x, *settings, None, direction=partial(_direction, lengths))  # type: ignore[misc]
-        return _sentei.pack(y), h, c
+        h, c, weights, directions, hard, dropout, batch_sizes = rest
+        lengths = None if batch_sizes is None else self._lengths[batch_sizes]
+        x = x if lengths is None else _sentei.unpack(x, batch_sizes.shape[0], lengths.shape[0])
+        y, h, c = compute_stack(kind, x, h, c, weights, directions, hard, dropout, None, partial(_direction, lengths))
+        return y if lengths is None else _sentei.pack(y), h, c
 
     def _torch_stack(self, kind: str, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         if isinstance(rest[2], bool):
@@ -151,7 +169,7 @@ class OpaqueLayers(TorchFunctionMode):
         """The result of a call on a stand-in, or None for any other call."""
         first = args[0] if args and isinstance(args[0], Tensor) else None
         if first in self._lengths and name == "__getitem__" and isinstance(args[1], int) and args[1] == 0:
-            return self._lengths[first].shape[0]  # type: ignore[index]
+            return self._lengths[first].shape[0]
         if first in self._orders and name in ("to", "cpu", "empty_like", "scatter_"):
             return first
         if name in ("index_select", "__getitem__") and isinstance(args[-1], Tensor) and args[-1] in self._orders:

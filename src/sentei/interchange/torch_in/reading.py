@@ -57,16 +57,22 @@ def _array(x: Any) -> np.ndarray:
     return torch.as_tensor(x).detach().double().numpy()
 
 
+def _with_noise(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An example is often zeros, which would hide most differences."""
+    return {name: x + torch.rand_like(x) if x.is_floating_point() else x for name, x in tensors.items()}
+
+
 class _Reader:
     def __init__(self, model: nn.Module, signature: Signature, dynamic: Dynamic | None) -> None:
         self.model, self.signature, self.example = model, signature, signature.example
+        self.runner = copy_model(model)  # real runs may fill caches, which the trace must not find
         chosen = free_axes(dynamic, {name: x.dim() for name, x in self.example.items()})
         self.named = {(name, axis): symbol for name, each in chosen.items() for axis, symbol in each.items()}
         self.guessed = {axis for axis in axes.guess_axes(model, self.example) if axis[0] not in chosen}
         self.free = self.guessed | self.named.keys()
 
     def read(self) -> Graph:
-        expected = self._answer_example()
+        self._check_example()
         while True:
             wide = axes.widest(self.example, self.free, lambda tensors: self._try(tensors) is not None)
             self._fix({axis for axis in self.free - wide if self._size(axis) < 2}, "the model fails at other sizes")
@@ -81,7 +87,7 @@ class _Reader:
             graph = self._lower_freely(traced, wide)
             if graph is None:
                 continue
-            if not wide or self._reproduces(graph, self.example, expected):
+            if not wide or self._reproduces(graph, _with_noise(self.example)):
                 return graph
             self._fix({max(wide, key=lambda axis: axis[::-1])}, "the model treats a size of 1 differently")
 
@@ -95,7 +101,7 @@ class _Reader:
 
     def _answer(self, tensors: Mapping[str, Tensor]) -> list[np.ndarray]:
         outputs: dict[str, Any] = {}
-        flatten_result(self.signature.call(self.model, [x.clone() for x in tensors.values()]), outputs, {})
+        flatten_result(self.signature.call(self.runner, [x.clone() for x in tensors.values()]), outputs, {})
         return [_array(y) for y in outputs.values()]
 
     def _try(self, tensors: Mapping[str, Tensor]) -> list[np.ndarray] | None:
@@ -104,7 +110,7 @@ class _Reader:
         except Exception:
             return None
 
-    def _answer_example(self) -> list[np.ndarray]:
+    def _check_example(self) -> None:
         try:
             first = self._answer(self.example)
         except SenteiError:
@@ -113,16 +119,19 @@ class _Reader:
             raise SenteiError(f"the model fails on example_inputs: {type(error).__name__}: {error}") from error
         if not first:
             raise SenteiError("the model returns no tensor")
+        self._try(_with_noise(self.example))
         if not _agree(self._try(self.example) or [], first, 1e-6):
             raise UnsupportedError(
                 "in eval mode the model answers the same input differently the second time: it draws random numbers, "
                 "or keeps state between calls. Pass any state in and out of forward"
             )
-        return first
 
-    def _reproduces(self, graph: Graph, tensors: Mapping[str, Tensor], expected: list[np.ndarray]) -> bool:
+    def _reproduces(self, graph: Graph, tensors: Mapping[str, Tensor]) -> bool:
+        expected = self._try(tensors)
         try:
-            return _agree(evaluate(graph, [_array(x) for x in tensors.values()]), expected, 1e-2)
+            return expected is not None and _agree(
+                evaluate(graph, [_array(x) for x in tensors.values()]), expected, 1e-2
+            )
         except SenteiError:
             return False
 
@@ -246,10 +255,7 @@ class _Reader:
             key: self.example[key][tuple(slice(1 if size == index.symbol(name) else None) for size in x.shape)]
             for key, x in graph.inputs.items()
         }
-        # Fresh noise, because an example of zeros would hide a difference.
-        tensors = {key: x + torch.rand_like(x) if x.is_floating_point() else x for key, x in tensors.items()}
-        expected = self._try(tensors)
-        return expected is not None and self._reproduces(graph, tensors, expected)
+        return self._reproduces(graph, _with_noise(tensors))
 
 
 def _twins(graph: Graph, preferred: Collection[str]) -> dict[str, str]:

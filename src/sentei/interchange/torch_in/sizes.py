@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -59,7 +59,7 @@ _ON_INDICES = {
     "sym_min": index.minimum,
     "sym_max": index.maximum,
 }
-_ON_RATIOS = {
+_ON_RATIOS: dict[str, Callable[..., Any]] = {
     "sym_float": Ratio,
     "add": lambda a, b, c, d: Ratio(a * d + c * b, b * d),
     "sub": lambda a, b, c, d: Ratio(a * d - c * b, b * d),

@@ -64,5 +64,6 @@ SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.avg_pool1d: partial(_whole, torch.mean, 1),
     F.avg_pool2d: partial(_whole, torch.mean, 2),
     **dict.fromkeys((torch.take_along_dim, Tensor.take_along_dim), _take_along_dim),
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]  # tracing loses sight of `.data`
     F.multi_head_attention_forward: _attention,
 }

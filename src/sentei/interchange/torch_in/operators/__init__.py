@@ -4,23 +4,9 @@ A row takes a `Call` and then the operator's arguments as its schema orders them
 `dtype`, `device` and their like. One row serves every overload, and the in-place form.
 """
 
-from sentei.interchange.torch_in.operators import creation, elementwise, indexing, layers, reductions, sequences, views
-from sentei.interchange.torch_in.operators.call import Call, Table, dtype_of, lift
+from sentei.interchange.torch_in.operators.call import Call, dtype_of, lift
+from sentei.interchange.torch_in.operators.dispatch import FAMILIES, OPERATORS, apply_row
 from sentei.interchange.torch_in.operators.sequences import Packed
+from sentei.interchange.torch_in.operators.spectra import Complex
 
-FAMILIES: dict[str, Table] = {
-    "Layers": layers.OPERATORS,
-    "Activations": elementwise.ACTIVATIONS,
-    "Arithmetic and logic": elementwise.ARITHMETIC,
-    "Reductions": reductions.OPERATORS,
-    "Shapes": views.OPERATORS,
-    "Indexing": indexing.OPERATORS,
-    "New tensors": creation.OPERATORS,
-}
-OPERATORS: Table = {name: row for table in [*FAMILIES.values(), sequences.OPERATORS] for name, row in table.items()}
-
-# These treat each row of a matrix alone, so they may be applied to a packed sequence with its padding left in.
-ROWWISE = {*elementwise.ACTIVATIONS, *elementwise.ARITHMETIC, "linear", "embedding", "dropout", "to", "clone"}
-ROWWISE -= {"softmax", "_softmax", "log_softmax", "_log_softmax", "glu", "prelu"}
-
-__all__ = ["FAMILIES", "OPERATORS", "ROWWISE", "Call", "Packed", "dtype_of", "lift"]
+__all__ = ["FAMILIES", "OPERATORS", "Call", "Complex", "Packed", "apply_row", "dtype_of", "lift"]

@@ -42,7 +42,8 @@ class Call:
 
     @property
     def dtype(self) -> np.dtype:
-        return dtype_of((self.fake[0] if isinstance(self.fake, tuple | list) else self.fake).dtype)
+        """Of the result, or of the parts of a complex one."""
+        return dtype_of((self.fake[0] if isinstance(self.fake, tuple | list) else self.fake).dtype.to_real())
 
     def convert(self, x: Any, dtype: np.dtype | None = None) -> Value:
         """A value, number or size as a value of `dtype`, which defaults to the result's."""

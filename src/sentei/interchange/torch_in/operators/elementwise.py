@@ -116,7 +116,7 @@ def _along(function: Row) -> Row:
 
 _PRIMITIVES = ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf")
 _COMPOSITES = ("sign", "rsqrt", "tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
-_CONNECTIVES = {"and": partial(apply, "and"), "or": partial(apply, "or"), "xor": composite.not_equal}
+_CONNECTIVES: Table = {"and": partial(apply, "and"), "or": partial(apply, "or"), "xor": composite.not_equal}
 
 ARITHMETIC: Table = {
     **{name: promoted(partial(apply, name)) for name in _PRIMITIVES},

@@ -74,7 +74,7 @@ def _conv_transpose(
 
 def _pool(kind: str, rank: int, x: Value, kernel: Any, stride: Any, padding: Any, **options: Any) -> Value:
     sides = [(amount, amount) for amount in _each(padding, rank)]
-    window = {"kernel": _each(kernel, rank), "stride": _each(stride or kernel, rank), "padding": sides}
+    window: dict[str, Any] = {"kernel": _each(kernel, rank), "stride": _each(stride or kernel, rank), "padding": sides}
     return _batched(partial(composite.pool, kind=kind, **window, **options), x, rank)
 
 
@@ -101,6 +101,10 @@ def _batch_norm(x: Value, scale: Any, shift: Any, mean: Any, variance: Any, trai
         axes = [0, *range(2, x.rank)]
         mean, variance = composite.mean(x, axes), composite.variance(x, axes)
     return composite.batch_norm(x, mean, variance, scale, shift, eps)
+
+
+def _stored_batch_norm(x: Value, scale: Any, shift: Any, mean: Any, variance: Any, _: Any, eps: float) -> list[Value]:
+    return [composite.batch_norm(x, mean, variance, scale, shift, eps)]
 
 
 def _instance_norm(x: Value, scale: Any, shift: Any, mean: Any, variance: Any, own: bool, _: Any, eps: float) -> Value:
@@ -166,7 +170,7 @@ OPERATORS: Table = {
     **{f"adaptive_max_pool{n}d": plain(partial(_adaptive, "max", n)) for n in _RANKS},
     **{f"adaptive_avg_pool{n}d": plain(partial(_adaptive, "mean", n)) for n in _RANKS},
     "batch_norm": plain(lambda *args: _batch_norm(*args[:8])),
-    "_native_batch_norm_legit_no_training": plain(lambda *args: [_batch_norm(*args[:5], False, *args[5:])]),
+    "_native_batch_norm_legit_no_training": plain(_stored_batch_norm),
     "instance_norm": plain(lambda *args: _instance_norm(*args[:8])),
     "layer_norm": plain(lambda x, shape, *rest: composite.layer_norm(x, range(-len(shape), 0), *rest[:3])),
     "group_norm": plain(lambda *args: composite.group_norm(*args[:5])),

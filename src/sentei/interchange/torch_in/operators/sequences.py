@@ -35,7 +35,7 @@ def _cell(kind: str, hard: bool, *arrays: Any) -> Cell:
 
 
 def _recurrent(
-    call: Call, x: Value, h: Value, c: Any, lengths: Any, parameters: list[Any], kind: str, reverse: bool, hard: bool
+    call: Call, x: Value, h: Any, c: Any, lengths: Any, parameters: list[Any], kind: str, reverse: bool, hard: bool
 ) -> list[Value]:
     key = (kind, hard, *parameters)  # a cell in a loop is one set of weights
     if key not in call.shared:
