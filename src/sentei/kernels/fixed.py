@@ -7,6 +7,7 @@ nothing overflows. Saved nets rely on the exact arithmetic here: changing it cha
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -176,6 +177,7 @@ def _sigmoid(x: Fixed) -> Fixed:
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")},
     "max": _extreme("max", max),
     "min": _extreme("min", min),
     **{op: _comparison(op) for op in ("less", "less_equal", "equal")},
@@ -185,8 +187,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tanh": _tanh,
     "sigmoid": _sigmoid,
 }
-_OPERATORS = {"add": Fixed.__add__, "sub": Fixed.__sub__, "mul": Fixed.__mul__, "neg": Fixed.__neg__}
-SUPPORTED = {*FUNCTIONS, *_OPERATORS, "where"}
+SUPPORTED = {*FUNCTIONS, "where"}
 
 
 def apply(f: Apply, op: str, *operands: Any) -> Any:
@@ -197,4 +198,4 @@ def apply(f: Apply, op: str, *operands: Any) -> Any:
     if conditions:
         a, b = aligned(*numbers)
         return Fixed(f, f("where", *conditions, a.raw, b.raw), a.bits, min(a.low, b.low), max(a.high, b.high))
-    return (FUNCTIONS.get(op) or _OPERATORS[op])(*numbers)
+    return FUNCTIONS[op](*numbers)

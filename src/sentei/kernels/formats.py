@@ -20,7 +20,7 @@ class Step(NamedTuple):
 
     rows: Sequence[Pointer]
     stride: Index  # from one element of a row to the next
-    count: int  # of elements in the step; a run of odd length ends with half a pair
+    elements: int  # in the step; a run of odd length ends with half a pair
     columns: Sequence[Pointer]  # one for each vector
 
 
@@ -33,6 +33,7 @@ class Format:
         self.machine, self.sums = machine, sums
         self.tiles = machine.tiles if sums == FLOAT else machine.integer_tiles or machine.tiles
         self.unroll = machine.unroll if sums == FLOAT else machine.integer_unroll or machine.unroll
+        self.saves_code = machine.printed and sums != FLOAT
 
     def pitch(self, vectors: int) -> int:
         """The weights in one step of a panel."""
@@ -190,10 +191,10 @@ def _word(b: Builder, pointer: Pointer) -> Value:
 
 def _pair(b: Builder, pointer: Pointer, step: Step) -> Value:
     """Two int16 in a word. Where there is only one, the upper half meets a zero weight."""
-    if step.count == 2 and step.stride == 1:
+    if step.elements == 2 and step.stride == 1:
         return _word(b, pointer) if b.machine.lanes == 1 else b.bitcast(b.load(pointer, 2), INT32)
     low = b.convert(b.load(pointer), INT32)
-    return low if step.count == 1 else (low & 0xFFFF) | (b.convert(b.load(pointer + step.stride), INT32) << 16)
+    return low if step.elements == 1 else (low & 0xFFFF) | (b.convert(b.load(pointer + step.stride), INT32) << 16)
 
 
 def format_for(machine: Machine, weights: np.dtype, width: int = 0) -> Format:

@@ -41,7 +41,8 @@ class Formula:
     @property
     def is_long(self) -> bool:
         """Whether it is too much code to repeat for every register of a tile."""
-        return sum(8 if part.op in elementwise.LONG else bool(part.args) for part in self.parts) > 4
+        work = [part for part in self.parts if part.op != "cast"]
+        return sum(8 if part.op in elementwise.LONG else bool(part.args) for part in work) > 4
 
     def with_views(self, change: Callable[[View], View]) -> Formula:
         changed: dict[Formula, Formula] = {}

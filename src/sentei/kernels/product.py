@@ -203,7 +203,9 @@ class _Tile:
         turn = itertools.cycle(sums)
         stride = rows.depth[-1][1] if rows.depth else 0
         ahead, pace = self.ahead(line + row(0) // height, vectors) if height > 1 else (None, 0)
-        steps = _steps(b, rows.depth, numbers.elements, max(1, numbers.unroll // size), copies)
+        # Columns that are left over do little of the work, and a small machine's flash is not spent on them.
+        unroll = numbers.unroll // (4 if numbers.saves_code and len(vectors) < panels.width else 1)
+        steps = _steps(b, rows.depth, numbers.elements, max(1, unroll // size), copies)
         for number, (offset, k, count) in enumerate(steps):
             if ahead and number % max(1, 64 // (pace * ahead.array.dtype.itemsize)) == 0:
                 b.prefetch(ahead + k * pace)
@@ -263,7 +265,8 @@ def _steps(
         yield 0, 0, 1
         return
     (size, stride), inner = runs[0], runs[1:]
-    steps, left_over = 1, 0
+    steps: Index = 1
+    left_over: Index = 0
     if inner:
         steps = product(length for length, _ in inner[:-1]) * ceil_div(inner[-1][0], elements)
     else:

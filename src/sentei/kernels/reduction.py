@@ -50,7 +50,7 @@ def _result_tiles(b: Builder, kept: list[Axis], origin: Coordinates, long: bool)
     together = 1 if long else _TOGETHER
     if not kept:
         yield [(list(origin), SCALAR)]
-    elif len(kept) > 2 and b.machine.lanes > 1:
+    elif len(kept) > 2:
         for at in nest(b, kept[:-2], origin):
             for ((start, span),) in spans(b, kept[-1]):
                 for first, length in tiles(b, kept[-2].size, together):

@@ -92,7 +92,7 @@ def _channel_weights(node: Node) -> np.ndarray | None:
 
 def _path_from_input(x: Value, gain: np.ndarray, private: set[Value]) -> list[tuple[Node, np.ndarray]]:
     """The additions on the way and lastly the input, each with the gain in its own axes. Empty if there is no way."""
-    path = []
+    path: list[tuple[Node, np.ndarray]] = []
     while x in private:
         node = x.node
         if node.op == "input":

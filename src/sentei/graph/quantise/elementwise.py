@@ -51,12 +51,11 @@ def lower_elementwise(tensors: Tensors, chains: Chains, node: Node) -> None:
             raise refuse(
                 node, f"{'division by' if node.op == 'div' else node.op + ' of'} {seen.low:.3g} to {seen.high:.3g}"
             )
-    if result is None:
-        result = _by_rule(tensors, node)
-    if isinstance(result, Fixed):
-        tensors.put(y, result)
+    lowered = result or _by_rule(tensors, node)
+    if isinstance(lowered, Fixed):
+        tensors.put(y, lowered)
     else:
-        tensors.others[y] = result
+        tensors.others[y] = lowered
 
 
 def _has_rule(node: Node) -> bool:
@@ -107,8 +106,8 @@ def _by_rule(tensors: Tensors, node: Node) -> Fixed | Value:
 
     operands = [operand(x) for x in node.inputs]
     if node.op == "mul" and all(isinstance(x, Fixed) and not x.fits(16) for x in operands):
-        return _long_product(*operands, peak=tensors.ranges[node.output].peak)
-    return fixed.apply(tensors.apply, node.op, *operands)  # type: ignore[no-any-return]
+        return _long_product(operands[0], operands[1], tensors.ranges[node.output].peak)
+    return fixed.apply(tensors.apply, node.op, *operands)
 
 
 def _long_product(a: Fixed, b: Fixed, peak: float) -> Fixed:
