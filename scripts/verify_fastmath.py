@@ -1,4 +1,4 @@
-"""Check the bounds of exp, sigmoid and tanh on every float32, against NumPy in float64. It takes some five minutes.
+"""Check the bounds of exp, sigmoid and tanh on every float32, against NumPy in float64. It takes some three minutes.
 
 It covers this processor's code, the code for processors with no fused multiply-add, and the C header, which needs `cc`.
 """

@@ -187,7 +187,7 @@ class Source:
         if not arrays:
             return
         words = re.findall("[A-Za-z0-9]+", step.layer)[-5:] or [str(len(public.calls))]
-        label = "_".join([step.name, *words])[:48]
+        label = "_".join([*words, "layer"] if words[0].startswith(step.name) else [step.name, *words])[:48]
         about = f"{step.layer[:200]}: {step.summary}".replace("\n", " ") if step.layer else step.summary
         if printed not in self.functions:
             again = label in self.names.taken and public.entry.suffix != "run"
