@@ -157,7 +157,7 @@ class Access(NamedTuple):
 
     pointer: Pointer
     stride: Index
-    count: Index
+    count: Index  # type: ignore[assignment]
 
 
 @dataclass

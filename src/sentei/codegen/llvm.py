@@ -288,8 +288,8 @@ def print_program(program: Program, constants: Mapping[Buffer, int], declaration
         pointers = []
         for array in step.parameters:
             base, offset = places[array.buffer]
-            offset = run.index(offset + array.offset * array.dtype.itemsize)
-            pointers.append(f"ptr {run.value(f'getelementptr i8, ptr {base}, i64 {offset}')}")
+            start = run.index(offset + array.offset * array.dtype.itemsize)
+            pointers.append(f"ptr {run.value(f'getelementptr i8, ptr {base}, i64 {start}')}")
         run.do(f"call void {name}({', '.join(pointers + sizes)})")
     run.do("ret void")
     definitions = [f"define internal void {name}{text}" for text, name in functions.items()]

@@ -1,7 +1,6 @@
 """Lays a program's scratch buffers out in one block. Buffers that are never live at once share their bytes."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
 
 from sentei.codegen.index import Expr, Index, maximum, round_up, symbol, typical
 from sentei.codegen.ir import Buffer, Function, Let
@@ -39,16 +38,19 @@ def plan_memory(steps: Sequence[Function], alignment: int) -> tuple[list[Let], d
 
     lets: list[Let] = []
 
-    def higher(a: Index, b: Index) -> Index:
-        top = maximum(a, b)
-        if not isinstance(top, Expr) or top in (a, b):
-            return top
-        lets.append(Let(f"scratch_end{len(lets)}", top))
-        return symbol(lets[-1].name)
+    def highest(ends: Iterable[Index]) -> Index:
+        top: Index = 0
+        for end in dict.fromkeys(ends):
+            higher = maximum(top, end)
+            if isinstance(higher, Expr) and higher not in (top, end):
+                lets.append(Let(f"scratch_end{len(lets)}", higher))
+                higher = symbol(lets[-1].name)
+            top = higher
+        return top
 
     offsets: dict[Buffer, Index] = {}
     ends: dict[Buffer, Index] = {}
     for buffer in sorted(starts, key=starts.__getitem__):
-        offsets[buffer] = reduce(higher, dict.fromkeys(ends[other] for other in rivals[buffer] if other in ends), 0)
+        offsets[buffer] = highest(ends[other] for other in rivals[buffer] if other in ends)
         ends[buffer] = offsets[buffer] + sizes[buffer]
-    return lets, offsets, reduce(higher, dict.fromkeys(ends.values()), 0)
+    return lets, offsets, highest(ends.values())

@@ -245,7 +245,7 @@ def _pool(graph: Graph, x: Value, kind: str, **window: Any) -> Types:
 
 def _recurrent(graph: Graph, x: Value, *rest: Value, cell: Cell, reverse: bool) -> Types:
     hidden, width, rows = cell.hidden, cell.width, cell.gates * cell.hidden
-    expected = [
+    expected: list[tuple[np.ndarray | None, Sequence[tuple[int, ...]]]] = [
         (cell.wx, [(rows, cell.wx.shape[-1])]),
         (cell.wh, [(rows, hidden if cell.projection is None else width)]),
         (cell.bias, [(rows,)]),

@@ -39,8 +39,8 @@ def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.nda
 def windows_of(x: np.ndarray, kernel: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> np.ndarray:
     """[N, C, ...] as [N, C, *positions, *kernel]."""
     spans = tuple(d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True))
-    view = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    return np.asarray(view[(..., *(slice(None, None, step) for step in (*stride, *dilation)))])
+    view = np.lib.stride_tricks.sliding_window_view(x, spans, tuple(range(2, x.ndim)))
+    return view[tuple(slice(None, None, step) for step in (1, 1, *stride, *dilation))]
 
 
 def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, groups: int, **window: Any) -> np.ndarray:

@@ -38,7 +38,7 @@ def _share_constants(steps: list[Function]) -> None:
     seen: dict[tuple[object, ...], Buffer] = {}
     for array in (array for step in steps for array in step.parameters):
         if array.buffer is not None and (data := array.buffer.data) is not None:
-            array.buffer = seen.setdefault((data.dtype, data.shape, hashlib.sha256(data).digest()), array.buffer)
+            array.buffer = seen.setdefault((data.dtype, data.shape, hashlib.sha256(data.data).digest()), array.buffer)
 
 
 class _Scheduler:

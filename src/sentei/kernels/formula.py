@@ -69,7 +69,7 @@ class Formula:
                 values[part] = args[0]
             else:
                 values[part] = elementwise.apply(b, part.op, *args, **(part.detail or {}))
-        return values[self]  # type: ignore[no-any-return]
+        return values[self]
 
 
 RESULT = Formula("result")

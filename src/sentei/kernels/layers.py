@@ -117,8 +117,8 @@ def _pack_matrix(
     def copy(panel: Index, count: Index, pitch: Index) -> None:
         with b.loop(depth, "k") as k:
             row = packed + (panel * step * depth + k * pitch)
-            for start in () if isinstance(count, int) else range(0, step, lanes):
-                b.store(row + start, b.constant(0, lanes=lanes))
+            for column in () if isinstance(count, int) else range(0, step, lanes):
+                b.store(row + column, b.constant(0, lanes=lanes))
             # Lanes of unknown number load slowly unless they are neighbours in memory.
             singly = not isinstance(count, int) and right.strides[-1] != 1
             for ((start, span),) in spans(b, Axis(len(at) - 1, count), lanes=1 if singly else lanes):

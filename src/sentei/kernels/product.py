@@ -50,7 +50,7 @@ class _Vector(NamedTuple):
     """One vector of columns."""
 
     column: Index
-    count: Index  # of columns that exist
+    count: Index  # type: ignore[assignment]  # of columns that exist
     weights: Pointer  # at step 0
     stride: int  # from one step to the next
 

@@ -17,7 +17,7 @@ class Span(NamedTuple):
     """`count` neighbours along an axis, held in a vector of `lanes`."""
 
     axis: int
-    count: Index
+    count: Index  # type: ignore[assignment]
     lanes: int
 
 

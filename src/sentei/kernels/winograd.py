@@ -134,8 +134,8 @@ def convolve(
                     [b.splat(x.load(b, [n, start, top + i, left + j], span), lanes) for j in range(step + 2)]
                     for i in range(4)
                 ]
-                for point, value in enumerate(itertools.chain(*_transform(b, patch, _TWO.inputs, scheme.inputs))):
-                    b.store(inputs + (point * planes[0] + tile * pitches[0] + start), value)
+                for plane, value in enumerate(itertools.chain(*_transform(b, patch, _TWO.inputs, scheme.inputs))):
+                    b.store(inputs + (plane * planes[0] + tile * pitches[0] + start), value)
 
         with b.loop(points, "point") as point:
 

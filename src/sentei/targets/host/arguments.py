@@ -28,7 +28,7 @@ def as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
         if array.min() < limits.min or array.max() > limits.max:
             raise SenteiError(f"input {name!r} has values that do not fit the model's {dtype}")
     if array.dtype.byteorder == "=" or array.dtype.byteorder == "|":
-        return np.require(array, dtype, "CA")
+        return np.require(array, dtype, ("C", "A"))
     return array.astype(dtype, order="C")  # even an explicit "<" shows in the buffer's format
 
 

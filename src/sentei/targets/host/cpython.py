@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 _PYTHON = (
     "PyObject_GetBuffer",
@@ -52,4 +52,4 @@ def builtin(address: int, context: tuple[Any, ...], name: str = "net", doc: str 
     """A built-in function whose code is at `address`. That code gets `context`, which lives as long as the function."""
     definition = _MethodDef(name.encode(), address, _FASTCALL_WITH_KEYWORDS, doc.encode())
     create = _function("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return create(ctypes.addressof(definition), (*context, definition), None)  # type: ignore[no-any-return]
+    return create(ctypes.addressof(definition), (*context, definition), None)
