@@ -1,0 +1,173 @@
+"""From a trained model to a deployed one within a point of its test accuracy: sentei against today's tools.
+
+The rival prunes with Torch-Pruning, and runs on the fastest of ONNX Runtime, OpenCV and OpenVINO, or as C from
+emx-onnx-cgen. Each side walks a ladder of sizes, every run with the same steps, to the two rungs on either side of one
+point. Their figures are interpolated. Models are kept in the cache folder; empty it after changing sentei.
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from statistics import geometric_mean, mean
+
+import pruning_rivals as rivals
+import torch
+from mcu_float import GCC, PEER_FLAGS, peer_source, run_peer
+from peers import enter_all, enter_net
+from shrink_sizes import Job, Runner, best_settings
+from tasks import CACHE, TASKS, accuracy
+from timing import micros, print_header, print_row
+from torch import nn
+
+import sentei
+from sentei.timing import PEERS, race_entrants
+
+RUNGS = [0.5 ** (rung / 2) for rung in range(1, 12)]  # of `keep`
+Blend = list[tuple[nn.Module, float]]  # models, and their weights in a geometric mean
+
+
+class Contest:
+    """One task at one budget of steps."""
+
+    def __init__(self, name: str, share: float, seeds: range, runner: Runner) -> None:
+        self.task, self.share, self.seeds = TASKS[name], share, seeds
+        self.train, self.val, self.test = self.task.data()
+        self.x = self.test[0][:1]
+        self.steps = round(share * self.task.steps)
+        runner.run([Job("original", name, 0)])
+        self.settings = best_settings(runner, "Torch-Pruning", name, share)
+
+    def model(self, side: str, keep: float, seed: int) -> nn.Module:
+        """`side` is "rival", or the cost that sentei minimises."""
+        path = CACHE / "headline" / f"{self.task.name}-{side}-{self.steps}-{keep:.4f}-{seed}.pt"
+        if not path.exists():
+            original = self.task.original(seed)
+            if side == "rival":
+                model = rivals.torch_pruning(original, self.train, keep, self.steps, *self.settings, seed)
+            else:
+                options = {"keep": keep, "cost": side, "steps": self.steps, "seed": seed, "progress": False}
+                model = sentei.shrink(original, self.train, self.val, **options).model
+            path.parent.mkdir(exist_ok=True)
+            torch.save(model, path)
+        return torch.load(path, weights_only=False).eval()
+
+    def int8(self, model: nn.Module) -> sentei.Net:
+        return sentei.compile(model, (self.x,), precision="int8", calibration=self.train[0][:1000])
+
+    def float_accuracy(self, model: nn.Module) -> float:
+        return accuracy(model, self.test)
+
+    def int8_accuracy(self, model: nn.Module) -> float:
+        return float((self.int8(model)(self.test[0]).argmax(1) == self.test[1].numpy()).mean())
+
+    def within_a_point(self, side: str, score: Callable[[nn.Module], float]) -> Blend:
+        baseline = mean(self.float_accuracy(self.task.original(seed)) for seed in self.seeds)
+
+        @cache
+        def models(rung: int) -> list[nn.Module]:
+            return [self.task.original(s) if rung < 0 else self.model(side, RUNGS[rung], s) for s in self.seeds]
+
+        @cache
+        def drop(rung: int) -> float:
+            return 100 * (baseline - mean(map(score, models(rung))))
+
+        rung = 4 + 2 * (self.share >= 1) - (side == "rival")  # only a first guess
+        while rung >= 0 and drop(rung) > 1:
+            rung -= 1
+        while rung + 1 < len(RUNGS) and drop(rung + 1) <= 1:
+            rung += 1
+        beyond = min(rung + 1, len(RUNGS) - 1)
+        share = (1 - drop(rung)) / (drop(beyond) - drop(rung)) if beyond > rung else 0.0
+        parts = ((rung, 1 - share), (beyond, share))
+        return [(model, weight / len(self.seeds)) for each, weight in parts for model in models(each)]
+
+    def host_seconds(self, ours: Blend, theirs: Blend) -> list[float]:
+        """The original on its best runtime, the rival and sentei, all in one race."""
+        entrants = {("original", 0, name): each for name, each in enter_all(self.task.original(), [self.x]).items()}
+        for i, (model, _) in enumerate(theirs):
+            entrants |= {("rival", i, name): each for name, each in enter_all(model, [self.x]).items() if name in PEERS}
+        for i, (model, _) in enumerate(ours):
+            entrants["sentei", i, ""] = enter_net(sentei.compile(model, (self.x,)), [self.x])
+        with torch.no_grad():
+            times = race_entrants(entrants)
+
+        def best(side: str, i: int) -> float:
+            return min(seconds for key, seconds in times.items() if key[:2] == (side, i))
+
+        sides = {"original": [(None, 1.0)], "rival": theirs, "sentei": ours}
+        return [math.prod(best(side, i) ** w for i, (_, w) in enumerate(blend)) for side, blend in sides.items()]
+
+    def rival_on_m4(self, model: nn.Module) -> tuple[int, int]:
+        """Its fewest cycles, and its least flash, under any of the flags."""
+        source, expected = peer_source(model, self.x), model(self.x).detach().numpy()
+        tried = [run_peer(source, self.x.numpy(), expected, flags) for flags in PEER_FLAGS]
+        return min(each.cycles for each in tried), min(each.flash for each in tried)
+
+    def sentei_on_m4(self, model: nn.Module, int8: bool = False) -> tuple[int, int]:
+        net = self.int8(model) if int8 else sentei.compile(model, (self.x,))
+        measured = net.measure("cortex-m4", self.x, compiler=GCC)
+        return measured.cycles, measured.flash
+
+
+def blended(blend: Blend, figures: Callable[[nn.Module], tuple[int, ...]]) -> list[float]:
+    rows = [[figure**weight for figure in figures(model)] for model, weight in blend]
+    return [math.prod(column) for column in zip(*rows, strict=True)]
+
+
+def host_row(contest: Contest, theirs: Blend) -> tuple[list[str], list[float]]:
+    original, rival, ours = contest.host_seconds(contest.within_a_point("host", contest.float_accuracy), theirs)
+    return [micros(seconds) for seconds in (original, rival, ours)], [original / ours, rival / ours]
+
+
+def m4_row(contest: Contest, theirs: Blend) -> tuple[list[str], list[float]]:
+    rival = blended(theirs, contest.rival_on_m4)
+    floats = blended(contest.within_a_point("cortex-m4", contest.float_accuracy), contest.sentei_on_m4)
+    integers = blended(
+        contest.within_a_point("cortex-m4", contest.int8_accuracy), partial(contest.sentei_on_m4, int8=True)
+    )
+    cells = [f"{cycles:,.0f}; {flash / 1000:.1f}" for cycles, flash in (rival, floats, integers)]
+    return cells, [rival[0] / floats[0], rival[0] / integers[0], rival[1] / integers[1]]
+
+
+TABLES = {
+    "host": (
+        host_row,
+        "µs a call",
+        ["original", "rival", "sentei", "faster than the original", "faster than the rival"],
+    ),
+    "cortex-m4": (
+        m4_row,
+        "estimated cycles; kB of flash",
+        ["rival", "sentei float32", "sentei int8", "fewer cycles, float32", "fewer cycles, int8", "less flash, int8"],
+    ),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shares", nargs="+", type=float, choices=[0.1, 1.0], default=[0.1, 1.0], help="of N steps")
+    parser.add_argument("--targets", nargs="+", choices=list(TABLES), default=list(TABLES))
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--results", type=Path, default=CACHE / "shrinking.jsonl", help="of shrink_sizes.py")
+    options = parser.parse_args()
+    runner = Runner(options.results, "cpu", 1)
+    for share in options.shares:
+        for target in options.targets:
+            row, unit, columns = TABLES[target]
+            print(f"\n{target}, {share:g} × N steps a run, batch 1: {unit}\n")
+            print_header(["task", *columns])
+            ratios = []
+            for name in options.tasks:
+                contest = Contest(name, share, range(options.seeds), runner)
+                cells, gains = row(contest, contest.within_a_point("rival", contest.float_accuracy))
+                print_row([name, *cells, *(f"{gain:.1f}×" for gain in gains)])
+                ratios.append(gains)
+            means = [f"**{geometric_mean(column):.1f}×**" for column in zip(*ratios, strict=True)]
+            print_row(["geometric mean", "", "", "", *means])
+
+
+if __name__ == "__main__":
+    main()
