@@ -4,7 +4,7 @@
     python benchmarks/shrink_sizes.py promise     max_drop=0.01 and nothing else
     python benchmarks/shrink_sizes.py untrained   a third of the size with steps=0
 
-The whole ladder is about a thousand training runs: use --device and --jobs, or --quick. Finished runs are kept in
+The whole ladder takes most of an hour on one core: use --device and --jobs, or --quick. Finished runs are kept in
 the file named by --results, so the command can be stopped and run again; delete the file after changing sentei.
 """
 
@@ -13,19 +13,22 @@ import json
 import multiprocessing
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean, mean
 
 import pruning_rivals as rivals
 import torch
 from tasks import CACHE, TASKS, accuracy, count_parameters
+from timing import print_header, print_row
 
 import sentei
 
-# The ladders of `keep`, by the share of the original's N steps that a run gets.
-LADDERS = {0.1: (0.71, 0.5, 0.35, 0.25, 0.18, 0.125, 0.09, 0.0625), 1.0: (0.18, 0.125, 0.09, 0.0625, 0.045)}
-TUNING_KEEP = {0.1: 0.25, 1.0: 0.09}  # where the rivals' settings are chosen, on the validation data of seed 0
+LADDER = (0.71, 0.5, 0.35, 0.25, 0.18, 0.125, 0.09, 0.0625, 0.045, 0.032)  # values of `keep`
+# Where each walk starts and the rivals are tuned, by the share of the original's N steps that a run gets.
+FIRST_KEEP = {0.1: 0.25, 1.0: 0.09}
+METHODS = ["sentei", "Torch-Pruning", "scratch"]
 SCRATCH_STEPS = 2  # a model from scratch gets the original's N steps too
 
 
@@ -63,7 +66,7 @@ class Runner:
     """Runs the jobs that the results file lacks."""
 
     def __init__(self, path: Path, device: str, processes: int) -> None:
-        self.path, self.device = path, device
+        self.path, self.device, self.processes = path, device, processes
         self.pool = multiprocessing.get_context("spawn").Pool(processes) if processes > 1 else None
         rows = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
         self.results = {Job(**row["job"]): row for row in rows}
@@ -75,7 +78,7 @@ class Runner:
             self.results[Job(**row["job"])] = row
             self.path.parent.mkdir(exist_ok=True)
             with self.path.open("a") as file:
-                print(json.dumps(row), file=file)
+                file.write(json.dumps(row) + "\n")
         return [self.results[job] for job in jobs]
 
     def drop(self, job: Job) -> float:
@@ -87,58 +90,57 @@ def _unpacked(arguments: tuple[Job, str]) -> dict:
     return run_job(*arguments)
 
 
-def tuning_jobs(method: str, task: str, share: float) -> list[Job]:
-    variants = rivals.variants(TASKS[task]) if method == "Torch-Pruning" else [None]
-    return [Job(method, task, 0, TUNING_KEEP[share], share, v, rate) for v in variants for rate in rivals.RATES]
-
-
-def best_settings(runner: Runner, method: str, task: str, share: float) -> tuple[str | None, float | None]:
-    """The rival's variant and rate with the best validation accuracy, among those that reach the size."""
+def tuned(runner: Runner, method: str, task: str, share: float) -> Job:
+    """A job with the rival's best variant, then its best rate, by validation accuracy at one size."""
+    job = Job(method, task, 0, FIRST_KEEP[share], share)
     if method == "sentei":
-        return None, None
-    limit = TUNING_KEEP[share] * runner.results[Job("original", task, 0)]["params"]
-    best = max(runner.run(tuning_jobs(method, task, share)), key=lambda row: (row["params"] <= limit, row["val"]))
-    return best["job"]["variant"], best["job"]["rate"]
+        return job
+    limit = job.keep * runner.results[Job("original", task, 0)]["params"]
+
+    def best(jobs: list[Job]) -> Job:
+        return Job(**max(runner.run(jobs), key=lambda row: (row["params"] <= limit, row["val"]))["job"])
+
+    if method == "Torch-Pruning":
+        job = best([replace(job, variant=variant, rate=TASKS[task].rate) for variant in rivals.variants(TASKS[task])])
+    return best([replace(job, rate=rate) for rate in rivals.RATES])
 
 
-def crossing(points: list[tuple[float, float]]) -> tuple[float, str]:
-    """The fewest parameters within one point, interpolated on (parameters, drop); marked if off the ladder."""
-    points = sorted(points)
-    first = next((index for index, (_, drop) in enumerate(points) if drop <= 1), None)
-    if first is None or first == 0:
-        return (points[-1][0], "> ") if first is None else (points[0][0], "< ")
-    (small, worse), (large, better) = points[first - 1], points[first]
-    return small * (large / small) ** ((worse - 1) / (worse - better)), ""
+def crossing(runner: Runner, job: Job, seeds: range) -> tuple[float, str]:
+    """Walk the ladder until the mean drop crosses one point. Gives the parameters there, marked if off the ladder."""
+
+    def rung(index: int) -> tuple[float, float]:
+        jobs = [replace(job, keep=LADDER[index], seed=seed) for seed in seeds]
+        return mean(row["params"] for row in runner.run(jobs)), mean(map(runner.drop, jobs))
+
+    index = LADDER.index(job.keep)
+    size, drop = rung(index)
+    step = 1 if drop <= 1 else -1
+    while 0 <= (index := index + step) < len(LADDER):
+        next_size, next_drop = rung(index)
+        if (next_drop <= 1) != (drop <= 1):
+            return size * (next_size / size) ** ((1 - drop) / (next_drop - drop)), ""
+        size, drop = next_size, next_drop
+    return size, "< " if step == 1 else "> "
 
 
-def ladder(runner: Runner, tasks: list[str], seeds: range, shares: list[float]) -> None:
-    for share in shares:
-        methods = ["sentei", "Torch-Pruning"] + (["scratch"] if share == 1 else [])
-        runner.run(job for method in methods[1:] for task in tasks for job in tuning_jobs(method, task, share))
-        settings = {(m, task): best_settings(runner, m, task, share) for m in methods for task in tasks}
-        rungs = {
-            key: [[Job(*key, seed, keep, share, *chosen) for seed in seeds] for keep in LADDERS[share]]
-            for key, chosen in settings.items()
-        }
-        runner.run(job for ladder in rungs.values() for rung in ladder for job in rung)
-        print(f"\n{share:g} × N steps: the fewest parameters within one point of the original's test accuracy\n")
-        print(f"| task | original | {' | '.join(methods)} | Torch-Pruning's settings |")
-        print("| --- " * (len(methods) + 3) + "|")
-        sizes: dict[str, list[float]] = {method: [] for method in methods}
-        for task in tasks:
-            original, cells = runner.results[Job("original", task, 0)]["params"], []
-            for method in methods:
-                points = [
-                    (mean(runner.results[job]["params"] for job in rung), mean(map(runner.drop, rung)))
-                    for rung in rungs[method, task]
-                ]
-                size, mark = crossing(points)
-                sizes[method].append(size)
-                cells.append(f"{mark}{size:,.0f} ({original / size:.1f}×)")
-            variant, rate = settings["Torch-Pruning", task]
-            print(f"| {task} | {original:,} | {' | '.join(cells)} | {variant}, rate {rate:g} |")
-        ratios = [geometric_mean(sizes[method]) / geometric_mean(sizes["sentei"]) for method in methods]
-        print(f"| geometric mean, over sentei's | | {' | '.join(f'{ratio:.2f}' for ratio in ratios)} | |", flush=True)
+def ladder(runner: Runner, tasks: list[str], seeds: range, share: float, methods: list[str]) -> None:
+    def cell(key: tuple[str, str]) -> tuple[float, str, Job]:
+        job = tuned(runner, *key, share)
+        return *crossing(runner, job, seeds), job
+
+    methods = [method for method in methods if method != "scratch" or share == 1]
+    keys = [(method, task) for method in methods for task in tasks]
+    with ThreadPoolExecutor(runner.processes) as threads:  # each waits on the runner's processes
+        cells = dict(zip(keys, threads.map(cell, keys), strict=True))
+    print(f"\n{share:g} × N steps: the fewest parameters within one point of the original's test accuracy\n")
+    print_header(["task", "original", *methods, "the rivals' settings"])
+    for task in tasks:
+        original, row = runner.results[Job("original", task, 0)]["params"], [cells[m, task] for m in methods]
+        sizes = [f"{mark}{size:,.0f} ({original / size:.1f}×)" for size, mark, _ in row]
+        settings = [f"{job.variant or job.method}, {job.rate:g}" for _, _, job in row if job.rate]
+        print_row([task, f"{original:,}", *sizes, "; ".join(settings)])
+    means = [geometric_mean(cells[method, task][0] for task in tasks) for method in methods]
+    print_row([f"geometric mean, over {methods[0]}'s", "", *(f"{size / means[0]:.2f}" for size in means), ""])
 
 
 def promise(runner: Runner, tasks: list[str], seeds: range) -> None:
@@ -169,8 +171,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=["ladder", "promise", "untrained"])
     parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--shares", nargs="+", type=float, choices=list(LADDERS), default=list(LADDERS))
+    parser.add_argument("--shares", nargs="+", type=float, choices=list(FIRST_KEEP), default=list(FIRST_KEEP))
     parser.add_argument("--quick", action="store_true", help="one seed, and only the ladder of N/10 steps")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1, help="processes")
@@ -182,7 +185,8 @@ def main() -> None:
     runner.run(Job("original", task, seed) for task in options.tasks for seed in seeds)
     for table in options.tables:
         if table == "ladder":
-            ladder(runner, options.tasks, seeds, shares)
+            for share in shares:
+                ladder(runner, options.tasks, seeds, share, options.methods)
         else:
             {"promise": promise, "untrained": untrained}[table](runner, options.tasks, seeds)
 

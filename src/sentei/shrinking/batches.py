@@ -22,6 +22,7 @@ class Batch:
     kwargs: dict[str, Any]
     targets: Any  # None where the data has none
     samples: int
+    rows: Tensor | None = None  # where its samples lie, if the data is arrays
 
     def feed(self, model: nn.Module) -> Any:
         """The model's outputs. It gets copies, since a `forward` may write into its arguments."""
@@ -49,12 +50,12 @@ class BatchReader:
         self.most = float("inf") if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(positional)
         self.any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def read(self, raw: Any) -> Batch:
+    def read(self, raw: Any, rows: Tensor | None = None) -> Batch:
         args, kwargs, targets = self._split(raw)
         args = tuple(self._place(value) for value in args)
         kwargs = {name: self._place(value) for name, value in kwargs.items()}
         targets = self._place(targets)
-        return Batch(args, kwargs, targets, _count_samples(args, kwargs, targets))
+        return Batch(args, kwargs, targets, _count_samples(args, kwargs, targets), rows)
 
     def in_order(self, batch: Batch) -> tuple[Any, ...]:
         """The batch's arguments by position."""

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Source:
                 f"{name} is a one-shot iterator, but shrink reads it many times; pass a DataLoader or list"
             )
         self.rows = None if isinstance(data, Dataset | DataLoader) else _count_rows(self.data, name)
+        self.is_arrays = self.rows is not None and not any(isinstance(c, list) for c in _columns(self.data))
         if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
             self.rows = len(data)  # type: ignore[arg-type]
         if self.rows is None and (not isinstance(data, Iterable) or isinstance(data, str | bytes)):
@@ -54,17 +56,8 @@ class Source:
 
     def once(self, size: int = BATCH, shuffle: bool = False) -> Iterator[Batch]:
         """One pass. Shuffling, here or in the user's loader, draws on torch's global generator."""
-        seed = int(torch.randint(2**62, ()))
-        if self.rows is not None:
-            raw = self._indexed(size, torch.Generator().manual_seed(seed) if shuffle else None)
-        elif isinstance(self.data, IterableDataset):
-            raw = _collate_by_shape(self.data, size)
-        elif shuffle and isinstance(self.data, list):
-            raw = (self.data[index] for index in torch.randperm(len(self.data)).tolist())
-        else:
-            raw = _read_loader(self._shuffled if shuffle else self.data, seed)
         empty = True
-        for batch in map(self.reader.read, raw):
+        for batch in self._read(size, shuffle, int(torch.randint(2**62, ()))):
             if batch.samples:
                 empty = False
                 yield batch
@@ -91,15 +84,20 @@ class Source:
         )
         return epochs() if shuffled else itertools.islice(epochs(), rank, None, world)
 
-    def _indexed(self, size: int, generator: torch.Generator | None) -> Iterator[Any]:
-        assert self.rows is not None
-        batches = _order(self.rows, size, generator)
-        rows = (row for batch in batches for row in batch.tolist())
-        if isinstance(self.data, Dataset):
-            return _collate_by_shape((self.data[row] for row in rows), size)
-        if any(isinstance(column, list) for column in _columns(self.data)):
-            return _collate_by_shape((_take(self.data, row) for row in rows), size)
-        return (_take(self.data, batch) for batch in batches)
+    def _read(self, size: int, shuffle: bool, seed: int) -> Iterator[Batch]:
+        if self.rows is not None:
+            batches = _order(self.rows, size, torch.Generator().manual_seed(seed) if shuffle else None)
+            if self.is_arrays:
+                return (self.reader.read(_take(self.data, rows), rows) for rows in batches)
+            sample = self.data.__getitem__ if isinstance(self.data, Dataset) else partial(_take, self.data)
+            raw = _collate_by_shape((sample(row) for rows in batches for row in rows.tolist()), size)
+        elif isinstance(self.data, IterableDataset):
+            raw = _collate_by_shape(self.data, size)
+        elif shuffle and isinstance(self.data, list):
+            raw = (self.data[index] for index in torch.randperm(len(self.data)).tolist())
+        else:
+            raw = _read_loader(self._shuffled if shuffle else self.data, seed)
+        return map(self.reader.read, raw)
 
 
 def _order(rows: int, size: int, generator: torch.Generator | None) -> Iterator[Tensor]:

@@ -8,6 +8,7 @@ from torch import nn
 from sentei.channels.running import copy_model
 from sentei.report.records import Run, Score, Width
 from sentei.shrinking.costs import UNITS
+from sentei.shrinking.metrics import CLASS_METRICS
 from sentei.shrinking.problem import Problem
 from sentei.shrinking.result import Result
 from sentei.shrinking.session import Session, Trial
@@ -61,7 +62,8 @@ def conclude(session: Session, given: nn.Module, method: str, baseline: Score) -
 def _verdict(session: Session, best: Trial | None, score: Score) -> tuple[bool, str]:
     problem, wanted, limit = session.problem, session.goal.max_cost, session.bar.limit
     unit, cost = UNITS[problem.cost_name], best.cost if best else problem.before.cost
-    goal = f"the limit of {limit:.4g} on {problem.metric.name}" if limit is not None else ""
+    style = ".2%" if problem.metric.name in CLASS_METRICS else ".4g"
+    goal = f"the limit of {limit:{style}} on {problem.metric.name}" if limit is not None else ""
     fits = wanted is not None and cost <= wanted and session.bar.clears(score.value)
     if session.interrupted:
         found = "this is the best model so far" if best else "no smaller model had qualified yet"

@@ -99,6 +99,21 @@ class Problem:
         """The original's outputs."""
         return batch.feed(self.original)
 
+    @cached_property
+    def answers(self) -> Tensor | None:
+        """The original's output for every training sample, where that is one small table. Running it costs more than
+        training a model of a tenth of its size."""
+        output, rows = self.taught(self.example), self.train.rows or 0
+        if not self.train.is_arrays or not isinstance(output, Tensor) or rows * self._output_bytes > SAMPLE_BYTES:
+            return None
+        parts = []
+        with seeded(self.seed, self.device):
+            for batch in self.train.once(self.batch_size):
+                parts.append(self.taught(batch))
+                if parts[-1].shape != (batch.samples, *output.shape[1:]):
+                    return None
+        return torch.cat(parts)
+
     def sound(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Skip training batches whose inputs give the original NaN: one would spoil BatchNorm's statistics for good."""
         skipped, found = 0, False

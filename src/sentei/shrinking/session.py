@@ -101,9 +101,11 @@ class Session:
         start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
         def loss(outputs: object, batch: Batch) -> torch.Tensor:
-            if training.distil or not problem.objective.labelled:
-                return problem.objective.loss(outputs, batch.targets, problem.taught(batch))
-            return problem.objective.task_loss(outputs, batch.targets)
+            if problem.objective.labelled and not training.distil:
+                return problem.objective.task_loss(outputs, batch.targets)
+            answers = problem.answers if self.budget > (problem.train.steps_per_epoch() or 0) else None
+            taught = problem.taught(batch) if answers is None else answers[batch.rows]
+            return problem.objective.loss(outputs, batch.targets, taught)
 
         def run(count: int, rate: float, seed: int, stop: Callable[[float], bool] | None = None) -> float:
             """Train from the start, and return the loss that results."""
