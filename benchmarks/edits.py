@@ -38,7 +38,7 @@ def main() -> None:
             cells.append(f"{mean(result.run.after.params for result in runs):,.0f}")
         stayed = [edit.kept for result in runs for edit in result.run.edits]
         print(
-            f"| {row} | {task.name} | {cost} | {keep:.0%} | {' | '.join(cells)} | {sum(stayed)} of {len(stayed)} |",
+            f"| {row} | {task.name} | {cost} | {keep:.1%} | {' | '.join(cells)} | {sum(stayed)} of {len(stayed)} |",
             flush=True,
         )
 

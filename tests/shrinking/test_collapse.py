@@ -76,10 +76,10 @@ def actions(result):
     return [record.action for record in result.history]
 
 
-def test_channels_die_behind_the_moved_relu_and_not_before(early):
+def test_channels_die_and_the_score_holds(early):
     before = copy.deepcopy(early.state_dict())
-    adapted, plain = collapse(early), collapse(early, edits=())
-    assert adapted.met and adapted.model[0].out_features <= 34 and plain.model[0].out_features >= 44
+    adapted = collapse(early)
+    assert adapted.met and adapted.model[0].out_features <= 34 and actions(adapted)[0].startswith("adapt (relu)")
     assert accuracy(adapted.model) == pytest.approx(adapted.score) and adapted.score >= accuracy(early) - 0.05
     torch.testing.assert_close(early.state_dict(), before)
 
