@@ -1,5 +1,6 @@
 """The command line. `app` declares the commands; each one's work is in `commands`, which loads on demand."""
 
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> None:
     """Always ends in SystemExit. A user's mistake is one line and status 1; any other error is a fault in sentei."""
     settings = {"traceback": False}
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every code page has µ and ×
     try:
         app(arguments, prog_name="sentei", obj=settings)
     except (SenteiError, OSError, MemoryError) as error:

@@ -1,7 +1,7 @@
 """A CSV file of numbers, as programs and spreadsheets save it. What is ambiguous is refused, with the way out."""
 
+import contextlib
 import csv
-import io
 import itertools
 import math
 import re
@@ -80,13 +80,15 @@ class _Reader:
         features, labels = self._choose_columns()
         words = labels if self.layout.classes else []
         numeric = features + ([] if words else labels)
-        parse = self._parser(numeric)
+        mark = _MARKS[self.layout.decimal] if self.layout.decimal else self._decimal_mark(numeric)
+        parse = _parser(mark)
+        quickly = float if mark == "." else parse
         numbers, classes, lines = array("d"), array("d"), array("q")
         for row in self._body():
             try:
-                numbers.extend([parse(row.cells[i]) for i in numeric])
+                numbers.fromlist(list(map(quickly, map(row.cells.__getitem__, numeric))))
             except ValueError:
-                raise self._not_a_number(row, numeric, parse) from None
+                numbers.fromlist([self._number(row, i, parse) for i in numeric])
             classes.extend([self._class_of(row, i) for i in words])
             lines.append(row.line)
         values = np.array(numbers).reshape(len(lines), -1)
@@ -96,8 +98,11 @@ class _Reader:
         names = tuple(self.names[i] for i in features) if self.names else None
         return Sheet(names, values[:, : len(features)], targets)
 
+    def _lines(self) -> Iterator[str]:
+        return (match[0] for match in re.finditer(r".*\n|.+", self.text))
+
     def _rows(self, separator: str) -> Iterator[_Row]:
-        reader = csv.reader(io.StringIO(self.text), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(self._lines(), delimiter=separator, skipinitialspace=True)
         for cells in reader:
             while cells and not cells[-1].strip():
                 cells.pop()
@@ -117,7 +122,7 @@ class _Reader:
 
     def _separator(self) -> str:
         """The one that splits most of the rows with digits. Commas come last, since they may be decimal marks."""
-        lines = [line for line in itertools.islice(io.StringIO(self.text), _LOOK) if re.search(r"\d", line)]
+        lines = [line for line in itertools.islice(self._lines(), _LOOK) if re.search(r"\d", line)]
         bare = [re.sub(r'"[^"]*"', "", line).strip() for line in lines[len(lines) // 2 :]]
         for separator in "\t;|":
             if 2 * sum(separator in line for line in bare) > len(bare):
@@ -182,25 +187,6 @@ class _Reader:
         listing = f"its columns are {_some(names)}" if names else f"it has no header, so give 1 to {self.width}"
         raise SenteiError(f"{self.path} has no column {column!r}: {listing}")
 
-    def _parser(self, columns: list[int]) -> Callable[[str], float]:
-        mark = _MARKS[self.layout.decimal] if self.layout.decimal else self._decimal_mark(columns)
-        thousands = "," if mark == "." else "."
-        grouped = re.compile(_GROUPED.format(f"[{thousands} \u00a0\u202f'’]") + f"(?:[{mark}]\\d*)?")
-
-        def parse(cell: str) -> float:
-            cell = cell.strip().replace("−", "-")
-            if grouped.fullmatch(cell):
-                return float(re.sub(f"[^-\\d{mark}]", "", cell).replace(mark, "."))
-            return float(cell.replace(mark, ".") if thousands not in cell else "")
-
-        def parse_quickly(cell: str) -> float:
-            try:
-                return float(cell)
-            except ValueError:
-                return parse(cell)
-
-        return parse_quickly if mark == "." else parse
-
     def _decimal_mark(self, columns: list[int]) -> str:
         """The first number that can be read only one way settles it. With commas between cells, 1.234 is one."""
         if self.separator == "," and '"' not in self.text:
@@ -227,20 +213,18 @@ class _Reader:
             raise SenteiError(f"{self._place(row.line, column)}: {word[:40]!r} is not one of --classes")
         return self.layout.classes.index(word)
 
-    def _not_a_number(self, row: _Row, columns: list[int], parse: Callable[[str], float]) -> SenteiError:
-        for column in columns:
-            try:
-                parse(row.cells[column])
-            except ValueError:
-                break
-        place, cell = self._place(row.line, column), row.cells[column].strip()
+    def _number(self, row: _Row, column: int, parse: Callable[[str], float]) -> float:
+        cell = row.cells[column].strip()
+        with contextlib.suppress(ValueError):
+            return parse(cell)
+        place = self._place(row.line, column)
         if not cell:
-            return SenteiError(f"{place} is empty: fill it in, or remove the row")
+            raise SenteiError(f"{place} is empty: fill it in, or remove the row")
         if _is_number(cell):
-            return SenteiError(f"{place}: {cell[:40]!r} does not have the decimal mark of the other numbers")
+            raise SenteiError(f"{place}: {cell[:40]!r} does not have the decimal mark of the other numbers")
         labels = [self._index(name) for name in self.layout.label]
         way = "list the labels with --classes" if column in labels else "leave the column out with --drop"
-        return SenteiError(f"{place}: {cell[:40]!r} is not a number: correct it, or {way}")
+        raise SenteiError(f"{place}: {cell[:40]!r} is not a number: correct it, or {way}")
 
     def _place(self, line: int, column: int) -> str:
         name = self.names[column] if self.names else ""
@@ -260,6 +244,22 @@ def as_samples(path: Path, values: np.ndarray, shape: Sequence[int], whole_rows:
         have = f"{rows:,} rows of {columns:,} input columns"
         raise SenteiError(f"{path} has {have}, which do not make samples of shape {list(shape)}")
     return values.reshape(-1, *shape)
+
+
+def _parser(mark: str) -> Callable[[str], float]:
+    """Reads numbers with this decimal mark. The other mark may only stand between thousands."""
+    other = "," if mark == "." else "."
+    grouped = re.compile(_GROUPED.format(f"[{other} \u00a0\u202f'’]") + f"(?:[{mark}]\\d*)?")
+
+    def parse(cell: str) -> float:
+        cell = cell.strip().replace("−", "-")
+        if grouped.fullmatch(cell):
+            cell = re.sub(f"[^-\\d{mark}]", "", cell)
+        if other in cell:
+            raise ValueError(cell)
+        return float(cell.replace(mark, "."))
+
+    return parse
 
 
 def _is_number(cell: str) -> bool:

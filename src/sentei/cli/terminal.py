@@ -16,8 +16,10 @@ from rich.text import Text
 def show(*parts: RenderableType) -> None:
     """Text is never read as markup. In a pipe, nothing is wrapped."""
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
-    for part in parts:
-        console.print(part)
+    with console.capture() as capture:
+        for part in parts:
+            console.print(part)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
 
 
 def show_json(document: Any) -> None:

@@ -112,6 +112,8 @@ def _figure_row(figure: Figure) -> Row:
         change = ""
     elif before == after:
         change = "the same"
+    elif figure.unit == "seconds" and math.isclose(before, after, rel_tol=0.03):
+        change = "about the same"
     else:
         change = f"{times(before, after)} {less}" if after < before else f"{times(after, before)} {more}"
     shown = "" if before is None else amount(before, figure.unit)
