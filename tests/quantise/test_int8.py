@@ -146,6 +146,22 @@ def test_a_call_refuses_what_integers_would_hide():
         sentei.Net(in_int8(graph_of(lambda x: composite.mean(x, [1]), (N, T))), "int8")(np.ones((1, 40_000), "f"))
 
 
+def test_a_running_sum_is_refused_before_it_can_wrap():
+    graph = graph_of(lambda x: composite.mean(ops.recurrent(x, cell("gru", 2, 3))[0], [0]), (T, N, 2))
+    stream, x = sentei.Net(in_int8(graph), "int8").stream(), np.ones((30_000, 1, 2), "f")
+    assert_close([stream.feed(x)], [sentei.Net(graph)(x)], 1e-2)
+    with pytest.raises(SenteiError, match="at most 32768 terms"):
+        stream.feed(x)
+
+
+def test_one_output_near_zero_is_no_reason_to_refuse():
+    weight = w(1, 8)
+    graph = graph_of(lambda x: ops.linear(x, weight), (1, 8))  # a fixed batch, so samples are judged one by one
+    x = np.random.default_rng(0).standard_normal((50, 8)).astype("f")
+    x[0] -= (x[0] @ weight[0] - 1e-5) * weight[0] / (weight[0] @ weight[0])
+    assert_close(evaluate(in_int8(graph, x), [x[1:2]]), evaluate(graph, [x[1:2]]), 2e-2)
+
+
 @pytest.mark.parametrize(
     ("graph", "message"),
     [

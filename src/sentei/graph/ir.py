@@ -123,6 +123,8 @@ class Graph:
         """Add a primitive, or its result if that is known already."""
         operator = operators.OPERATORS[op]
         types = operator.infer(self, *inputs, **attrs)
+        if op == "check" and inputs[1].data is not None and inputs[1].data.all() and types[0][1] == inputs[0].shape:
+            return inputs[:1]
         known = all(x.data is not None for x in inputs) and not operators.free_symbols(attrs)
         if not known:
             return self._append(op, inputs, attrs, types).outputs

@@ -38,11 +38,16 @@ def even_curve(function: Function, x: Fixed, domain: Range, result: Range, toler
 
 def logarithmic_curve(function: Function, x: Fixed, result: Range) -> Fixed:
     """Sixteen entries to each doubling of a wide `x` that is not negative: for 1/x, roots and logarithms."""
-    bits, shift = bits_for(8 * result.peak or 1.0, 23), _OCTAVE - 4
-    codes = np.arange(0, (max(x.high, 1).bit_length() + 1 << _OCTAVE) + 1, 1 << shift)
+    shift = _OCTAVE - 4
+    # The first entry is for zero, and nothing lies between it and the second, which is for the least integer.
+    codes = np.arange((1 << _OCTAVE) - (1 << shift), (max(x.high, 1).bit_length() + 1 << _OCTAVE) + 1, 1 << shift)
     exponent, fraction = np.divmod(codes, 1 << _OCTAVE)
     real = np.ldexp((1 + fraction / (1 << _OCTAVE)) * (exponent > 0), exponent - 1 - x.bits)
-    table = _sampled(function, real, bits, 23).astype(np.int32)
+    for width in range(28, 22, -1):  # as wide as leaves room to interpolate
+        bits = bits_for(8 * result.peak or 1.0, width)
+        table = _sampled(function, real, bits, width).astype(np.int32)
+        if np.abs(np.diff(table[1:])).max() < 1 << 31 - shift:
+            break
     level = int(np.argmax(table != table[0]))  # the first entry to differ from the one before
     start = max(level - 1, 0)
     return _looked_up(x, _logarithmic_code(x), table[start:], int(codes[start]), shift, bits)

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from sentei.codegen.index import Index, evaluate, product, symbol, symbols
+from sentei.codegen.index import Index, evaluate, product
 from sentei.errors import SenteiError
 from sentei.graph import ops
 from sentei.graph.ir import Graph, Node, Value
-from sentei.graph.operators import ELEMENTWISE, FLOAT, INT16, INT32
+from sentei.graph.operators import ELEMENTWISE, FLOAT, INT16, INT32, INT64
 from sentei.graph.quantise.cells import integer_cell
 from sentei.graph.quantise.elementwise import Chains, lower_elementwise
 from sentei.graph.quantise.ranges import MOVES, Observed
@@ -63,14 +63,19 @@ class Lowering:
         """An operator that only picks among its input's values."""
         self.tensors.put(node.output, replace(x, raw=self.new.add(node.op, x.raw, *rest, **{**node.attrs, **changes})))
 
+    def limited(self, x: Value, size: Index, most: int, message: str) -> Value:
+        """`x`, but a call fails if `size` is above `most`. Unlike a requirement, this holds for a stream's steps too."""
+        return ops.check(x, self.new.apply("less_equal", self.new.lift(size, INT64), most), f"in int8, {message}")
+
     def limit_positions(self, node: Node) -> None:
         """Positions that become numbers, as in a positional encoding, would saturate on a much longer input."""
-        sources = list(node.inputs) if node.op == "cast" and node.output.dtype == FLOAT else []
+        sources = [x for x in node.inputs if x.dtype.kind == "i"]
         for source in sources:
             if source.node.op == "iota":
-                for name in symbols(source.node.attrs["size"]):
-                    most = 2 * self.tensors.sizes[name]
-                    self.new.require(most - symbol(name), f"in int8, its positions were calibrated for at most {most}")
+                size, x = source.node.attrs["size"], node.inputs[0]
+                most = 2 * evaluate(size, self.tensors.sizes)
+                message = f"its positions were calibrated for at most {most}"
+                self.tensors.others[x] = self.limited(self.tensors.other(x), size, most, message)
             sources.extend(x for x in source.node.inputs if x.dtype.kind == "i" and x not in sources)
 
     def input(self, node: Node) -> None:
@@ -175,12 +180,12 @@ class Lowering:
         most = count
         if not isinstance(most, int):
             most = max(32768 if x.fits(16) else 4096, 16 * evaluate(count, self.tensors.sizes))
-            self.new.require(most - count, f"in int8, a sum may have at most {most} terms")
         width = WIDEST - (max(most, 1) - 1).bit_length()
         if width < 8:
             raise refuse(node, f"a sum of {most} terms")
         x = x.within(width)
         raw = ops.reshape(self.new.add(op, x.raw, **attrs), node.output.shape)
+        raw = self.limited(raw, count, most, f"a sum may have at most {most} terms")
         self.tensors.put(node.output, Fixed(x.f, raw, x.bits, min(x.low, 0) * most, max(x.high, 0) * most))
 
     def recurrent(self, node: Node) -> None:
