@@ -64,7 +64,7 @@ class Lowering:
         self.tensors.put(node.output, replace(x, raw=self.new.add(node.op, x.raw, *rest, **{**node.attrs, **changes})))
 
     def limited(self, x: Value, size: Index, most: int, message: str) -> Value:
-        """`x`, but a call fails if `size` is above `most`. Unlike a requirement, this holds for a stream's steps too."""
+        """`x`, but a call fails if `size` is above `most`. Unlike a requirement, it also holds for a stream."""
         return ops.check(x, self.new.apply("less_equal", self.new.lift(size, INT64), most), f"in int8, {message}")
 
     def limit_positions(self, node: Node) -> None:
