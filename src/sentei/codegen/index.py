@@ -45,8 +45,9 @@ class Expr:
             return NotImplemented
         total = dict(self.terms)
         for monomial, coefficient in terms(other).items():
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return _collect(total)
+            if coefficient := total.pop(monomial, 0) + coefficient:
+                total[monomial] = coefficient
+        return Expr(total) if any(total) else total.get((), 0)
 
     def __mul__(self, other: Index) -> Index:
         if not isinstance(other, Expr) and not hasattr(other, "__index__"):

@@ -1,6 +1,5 @@
 """Writes the text of one LLVM function: its names, index arithmetic, addresses and control flow."""
 
-from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ class _Preheader(NamedTuple):
     """The instructions just ahead of a loop, and what is known there."""
 
     lines: list[str]
-    known: ChainMap[Any, str]
+    known: dict[Any, str]
 
 
 class Writer:
@@ -21,7 +20,7 @@ class Writer:
         self.lines: list[str] = []
         self.allocations: list[str] = []
         self.block = "%entry"
-        self.known: ChainMap[Any, str] = ChainMap()  # what is already computed in a block that dominates this one
+        self.known: dict[Any, str] = {}  # what is already computed in a block that dominates this one
         self._count = 0
         self._loops: list[_Preheader] = []
 
@@ -100,9 +99,9 @@ class Writer:
         body, after = self.name(), self.name()
         self.do(f"br i1 {condition}, label {body}, label {after}")
         self.start(body)
-        self.known = self.known.new_child()
+        outer, self.known = self.known, dict(self.known)
         yield
-        self.known = self.known.parents
+        self.known = outer
         if not self.lines[-1].startswith(("ret ", "br ")):
             self.do(f"br label {after}")
         self.start(after)
@@ -114,7 +113,7 @@ class Writer:
             before, head, after, following = self.block, self.name(), self.name(), self.name()
             entrance = len(self.lines)
             self._loops.append(_Preheader([], self.known))
-            self.known = self.known.new_child()
+            self.known = dict(self.known)
             self.do(f"br label {head}")
             self.start(head)
             phi = len(self.lines)
@@ -125,7 +124,6 @@ class Writer:
             self.do(f"{following} = add nuw nsw i64 {current}, 1")
             self.do(f"br i1 {self.value(f'icmp ne i64 {following}, {limit}')}, label {head}, label {after}")
             self.start(after)
-            self.known = self.known.parents
             self.lines[entrance:entrance] = self._loops.pop().lines
 
     def address(self, base: str, element: str, offset: Index) -> str:
@@ -136,6 +134,11 @@ class Writer:
         accesses share one register.
         """
         varying, constant = split_constant(offset)
+        if (base, varying) not in self.known:
+            self.known[base, varying] = self._hoisted(base, element, varying)
+        return self._step(self.known[base, varying], element, constant)
+
+    def _hoisted(self, base: str, element: str, varying: Index) -> str:
         if self._loops and varying != 0:
             ahead = self._loops[-1]
             fixed: Index = 0
@@ -149,7 +152,7 @@ class Writer:
                 base = self._once(f"freeze ptr {self._step(base, element, fixed)}")
                 self.lines, self.known = inside
                 varying = varying - fixed
-        return self._step(self._step(base, element, varying), element, constant)
+        return self._step(base, element, varying)
 
     def _step(self, base: str, element: str, offset: Index) -> str:
         return base if offset == 0 else self._once(f"getelementptr {element}, ptr {base}, i64 {self.index(offset)}")
