@@ -154,6 +154,15 @@ def test_a_running_sum_is_refused_before_it_can_wrap():
         stream.feed(x)
 
 
+def test_a_stream_cannot_sum_past_a_fixed_length():
+    graph = graph_of(lambda x: ops.reduce(ops.recurrent(x, cell("gru", 2, 3))[0], "sum", [0]), (9, N, 2))
+    net, x = sentei.Net(in_int8(graph), "int8"), np.ones((9, 1, 2), "f")
+    stream = net.stream()
+    assert_same_bits([stream.feed(x)], [net(x)])
+    with pytest.raises(SenteiError, match="at most 9 steps"):
+        stream.step(x[0])
+
+
 def test_one_output_near_zero_is_no_reason_to_refuse():
     weight = w(1, 8)
     graph = graph_of(lambda x: ops.linear(x, weight), (1, 8))  # a fixed batch, so samples are judged one by one
