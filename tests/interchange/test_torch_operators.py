@@ -169,6 +169,7 @@ SEQUENCES = {
 SPECTRA = {
     "stft": lambda x: (spectrum(x[0]).abs() ** 2, torch.view_as_real(spectrum(x[0, 0], normalized=True, center=False))),
     "both sides": lambda x: (spectrum(x[0], onesided=False, pad_mode="constant").reshape(2, 3, 6, -1)[:, 1:] / 2).imag,
+    "factored": lambda x: [torch.view_as_real(torch.fft.rfft(x[:, :, :9], size)) for size in (67, 75, 400)],
     "rfft": lambda x: (torch.fft.rfft(x, dim=1, norm="ortho").real, torch.fft.rfft(x, 9, 1).mT[..., 1:].angle()),
 }
 IMAGES = {
@@ -194,6 +195,7 @@ IMAGES = {
     "nearest": lambda x: [F.interpolate(x, (11, 5), mode=mode) for mode in ("nearest", "nearest-exact", "area")],
     "smooth": lambda x: [F.interpolate(x, (11, 5), mode=mode) for mode in ("bilinear", "bicubic")],
     "scaled": lambda x: [F.interpolate(x, scale_factor=(2, 0.75), mode=mode) for mode in ("nearest", "bilinear")],
+    "many channels": lambda x: [F.interpolate(x.repeat(1, 2, 1, 1), None, 2, mode) for mode in ("nearest", "bilinear")],
     "corners": lambda x: F.interpolate(x, scale_factor=2, mode="bicubic", align_corners=True),
     "pixels": lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[..., :6, :4], 2), F.channel_shuffle(x, 2)),
     "patches": lambda x: F.unfold(x, (2, 3), (2, 1), 1, 2),

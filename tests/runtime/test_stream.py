@@ -94,6 +94,7 @@ def models():
             ),
             3,
         ),
+        "padded at a lower rate": (Model(lambda m, x: F.pad(m.a(t(x)), (2, 0))[..., -1], a=conv(4, stride=2)), 4),
         "differences": (Model(lambda m, x: m.a(x[:, 1:] - x[:, :-1])[0].sum(1), a=lstm()), 2),
         "batch of bands": (Model(dual_path, a=lstm(2)), 1),
     }
@@ -168,6 +169,7 @@ REFUSED = {
     "normalised": "layer 'a' sums up the whole sequence",
     "shortened": "layer 'a' leaves output 'output' with fewer steps",
     "shifted": "looks into the future",
+    "end replaced": "does not end where the input does|looks into the future",
     "first step": "picks steps other than the latest",
     "reflected": "reverses the sequence",
     "attention": "layer 'b' mixes the steps",
@@ -180,6 +182,7 @@ def test_what_cannot_be_streamed_is_refused_by_name(name):
         "normalised": Model(lambda m, x: m.b(t(m.a(t(x))))[0], a=nn.InstanceNorm1d(6), b=lstm()),
         "shortened": Model(lambda m, x: m.a(t(x)), a=conv(3)),
         "shifted": Model(lambda m, x: m.a(F.pad(x[:, 1:], (0, 0, 0, 1)))[1][0], a=lstm()),
+        "end replaced": Model(lambda m, x: m.a(F.pad(x[:, :-1], (0, 0, 0, 1)))[0], a=lstm()),
         "first step": Model(lambda m, x: m.a(x)[0][:, 0], a=lstm()),
         "reflected": Model(lambda m, x: m.a(F.pad(t(x), (2, 0), "reflect")), a=conv(3)),
         "attention": Model(
@@ -255,3 +258,13 @@ def test_a_stream_stops_at_the_end_of_its_table_of_positions():
     stream.feed(np.zeros((1, 20, 6)))
     with pytest.raises(sentei.SenteiError, match="passed the 20 positions"):
         stream.step(np.zeros((1, 6)))
+
+
+def test_an_int8_stream_has_the_bits_of_the_whole_and_never_wraps():
+    model, x = models()["running mean and max"][0], torch.randn(8, LENGTH, 6)
+    net = sentei.compile(model, x, precision="int8", calibration=x, dynamic={0: [0]})
+    stream = net.stream()
+    stream.feed(x[:, :-1])
+    np.testing.assert_array_equal(stream.step(x[:, -1]), net(x))
+    with pytest.raises(sentei.SenteiError, match=f"at most {LENGTH} steps"):
+        stream.step(x[:, 0])

@@ -1,10 +1,11 @@
 """Resizing one axis at a time, and moving pixels between space and channels."""
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 
-from sentei.codegen.index import Index, exact_quotient
+from sentei.codegen.index import Index, exact_quotient, typical
 from sentei.errors import UnsupportedError
 from sentei.graph import ops
 from sentei.graph.composite.arithmetic import ceil, clip, where
@@ -28,6 +29,14 @@ def _cubic_weights(t: Value, a: float) -> list[Value]:
     return [far[0], *near, far[1]]
 
 
+def _channels_last(function: Callable[[Value, int], Value], x: Value, axis: int) -> Value:
+    """Convolutions keep channels innermost. With them last here too, whole vectors of them are copied."""
+    axis = ops.axis_of(x.rank, axis)
+    if axis < 2 or typical(x.shape[1]) < 8:
+        return function(x, axis)
+    return ops.move_axis(function(ops.move_axis(x, 1, -1), axis - 1), -1, 1)
+
+
 def sample_axis(
     x: Value,
     axis: int,
@@ -39,7 +48,12 @@ def sample_axis(
     exclude_outside: bool = False,
 ) -> Value:
     """Read one axis at float `positions` [size], by mode "nearest", "linear" or "cubic". The edges extend outwards."""
-    axis = ops.axis_of(x.rank, axis)
+    return _channels_last(lambda x, axis: _sample(x, axis, positions, mode, rounding, cubic, exclude_outside), x, axis)
+
+
+def _sample(
+    x: Value, axis: int, positions: Value, mode: str, rounding: str, cubic: float, exclude_outside: bool
+) -> Value:
     size = x.shape[axis]
     x.graph.require(size - 1, "cannot resize an empty axis")
 
@@ -77,7 +91,7 @@ def resize_axis(x: Value, axis: int, size: Index, mode: str, coordinates: str, s
     graph, old = x.graph, x.shape[axis]
     factor = exact_quotient(size, old)
     if isinstance(factor, int) and factor > 0 and step in (None, 1 / factor) and (factor == 1 or mode == "nearest"):
-        return repeat_each(x, axis, factor)
+        return _channels_last(partial(repeat_each, count=factor), x, axis)
     i = ops.cast(ops.iota(graph, size), FLOAT)
     if coordinates == "align_corners":
         return sample_axis(x, axis, i * (graph.lift(old - 1, FLOAT) / graph.apply("max", size - 1, 1.0)), mode)

@@ -149,8 +149,9 @@ def conv_transpose(
     batch, _, *positions = y.shape
     y = ops.reshape(y, (batch, groups, *stride, width, *positions))
     interleaved = [axis for i in range(rank) for axis in (3 + rank + i, 2 + i)]
-    y = ops.transpose(y, (0, 1, 2 + rank, *interleaved))
-    y = ops.reshape(y, (batch, groups * width, *(q * s for q, s in zip(positions, stride, strict=True))))
+    y = ops.transpose(y, (0, *interleaved, 1, 2 + rank))  # channels last, as the kernels keep them
+    y = ops.reshape(y, (batch, *(q * s for q, s in zip(positions, stride, strict=True)), groups * width))
+    y = ops.move_axis(y, -1, 1)
     for axis, (start, size) in enumerate(kept, 2):
         y = ops.narrow(y, axis, start, size)
     return y

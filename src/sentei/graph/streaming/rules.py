@@ -15,6 +15,7 @@ from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.ir import Node, Value
 from sentei.graph.operators import ELEMENTWISE, free_symbols
+from sentei.graph.quantise import is_quantised
 from sentei.graph.rewrite import copy_node
 from sentei.graph.streaming.clock import Clock, Timed, resized
 from sentei.kernels.identity import identity
@@ -68,11 +69,16 @@ class Rules:
         """How many positions are known once the input has ended."""
         return (self.length - 1 - x.first) // x.period + 1
 
-    def complete(self, x: Timed, layer: str) -> Timed:
-        """Insist that the sequence ends when the input does."""
+    def _held_back(self, x: Timed) -> Timed:
+        """A sequence whose end has been cut off is a delayed one."""
         spare = self.available(x) - x.length
         if isinstance(spare, int) and spare > 0 and (self.time or x.first < 0):
-            x = self.clock.delayed(x, x.first + spare * x.period)
+            return self.clock.delayed(x, x.first + spare * x.period)
+        return x
+
+    def complete(self, x: Timed, layer: str) -> Timed:
+        """Insist that the sequence ends when the input does."""
+        x = self._held_back(x)
         if self.available(x) != x.length:
             if x.first > 0:
                 refuse(x.late, "looks into the future. Pad it on the left only, or cut the end off its output")
@@ -195,6 +201,11 @@ class Rules:
     def _padded(self, node: Node, x: Timed, count: Index, fill: float) -> Timed:
         if not isinstance(count, int):
             refuse(node.layer, "pads by an amount that depends on the input's size")
+        if node.output.shape[x.axis] != x.length + count:
+            # Padding after the end must stay in the future, where the stream never gets to it.
+            x = self._held_back(x)
+            if not index.is_non_negative(x.length - self.available(x)):
+                refuse(node.layer, "pads the end of a sequence that has been cut short")
         if count == 0:
             return replace(x, length=node.output.shape[x.axis])
         x = x if x.fill == fill else self.clock.delayed(x, 0)
@@ -238,8 +249,8 @@ class Rules:
             return Final(
                 ops.narrow(self.clock.with_past(x, back - 1), axis, self.clock.size - 1, size, step), node.layer
             )
-        x = self.clock.delayed(x, 0)
-        state, held = self.clock.remembered("last", ops.full(self.graph, node.output.shape, 0, x.value.dtype))
+        before = ops.full(self.graph, node.output.shape, x.fill if x.first < 0 else 0, x.value.dtype)
+        state, held = self.clock.remembered("last", before)
         first, count = self.clock.real_entries(x)
         latest = self.clock.take(x.value, axis, ops.reshape(first + (count - 1) * x.period, (1,)))
         self.clock.updates[state] = composite.where(ops.apply("equal", count, 0), held, latest)
@@ -251,6 +262,10 @@ class Rules:
         x, kind = self.complete(self.clock.delayed(x, 0), node.layer), node.attrs["kind"]
         nothing = identity(kind, x.value.dtype)
         part = ops.reduce(self.clock.only_real(x, nothing), kind, node.attrs["axes"], keep=True)
+        if kind == "sum" and not self.time and is_quantised(node.output.graph):
+            # It was scaled for the fixed length, and could wrap beyond it. A free length has such a check already.
+            within = ops.apply("less_equal", self.clock.elapsed() + self.clock.size, self.length)
+            part = ops.check(part, within, f"in int8, a sum over time may have at most {self.length} steps")
         state, total = self.clock.remembered(kind, ops.full(self.graph, part.shape, nothing, part.dtype))
         self.clock.updates[state] = ops.apply("add" if kind == "sum" else kind, total, part)
         return Final(self.clock.updates[state], node.layer)
