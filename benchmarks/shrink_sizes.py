@@ -26,8 +26,9 @@ from timing import print_header, print_row
 import sentei
 
 LADDER = (0.71, 0.5, 0.35, 0.25, 0.18, 0.125, 0.09, 0.0625, 0.045, 0.032)  # values of `keep`
+SHORT = 0.1
 # Where each walk starts and the rivals are tuned, by the share of the original's N steps that a run gets.
-FIRST_KEEP = {0.1: 0.25, 1.0: 0.09}
+FIRST_KEEP = {SHORT: 0.25, 1.0: 0.09}
 METHODS = ["sentei", "Torch-Pruning", "scratch"]
 SCRATCH_STEPS = 2  # a model from scratch gets the original's N steps too
 
@@ -90,26 +91,40 @@ def _unpacked(arguments: tuple[Job, str]) -> dict:
     return run_job(*arguments)
 
 
+def ranked(runner: Runner, jobs: list[Job]) -> list[Job]:
+    """The jobs that reach their size first, then by validation accuracy."""
+    limit = jobs[0].keep * runner.results[Job("original", jobs[0].task, 0)]["params"]
+    rows = sorted(runner.run(jobs), key=lambda row: (row["params"] > limit, -row["val"]))
+    return [Job(**row["job"]) for row in rows]
+
+
 def tuned(runner: Runner, method: str, task: str, share: float) -> Job:
-    """A job with the rival's best variant, then its best rate, by validation accuracy at one size."""
+    """A job with the rival's best settings at the first rung, on seed 0.
+
+    Short runs try every variant at every rate. Long ones try the two best variants of those at two rates.
+    """
     job = Job(method, task, 0, FIRST_KEEP[share], share)
     if method == "sentei":
         return job
-    limit = job.keep * runner.results[Job("original", task, 0)]["params"]
-
-    def best(jobs: list[Job]) -> Job:
-        return Job(**max(runner.run(jobs), key=lambda row: (row["params"] <= limit, row["val"]))["job"])
-
+    variants = [None]
     if method == "Torch-Pruning":
-        job = best([replace(job, variant=variant, rate=TASKS[task].rate) for variant in rivals.variants(TASKS[task])])
-    return best([replace(job, rate=rate) for rate in rivals.RATES])
+        short = replace(job, keep=FIRST_KEEP[SHORT], share=SHORT)
+        grid = [replace(short, variant=v, rate=rate) for v in rivals.variants(TASKS[task]) for rate in rivals.RATES]
+        if share == SHORT:
+            return ranked(runner, grid)[0]
+        variants = list(dict.fromkeys(best.variant for best in ranked(runner, grid)))[:2]
+    rates = [rate for rate in rivals.RATES if rate >= TASKS[task].rate][:2]
+    return ranked(runner, [replace(job, variant=variant, rate=rate) for variant in variants for rate in rates])[0]
 
 
 def crossing(runner: Runner, job: Job, seeds: range) -> tuple[float, str]:
     """Walk the ladder until the mean drop crosses one point. Gives the parameters there, marked if off the ladder."""
 
     def rung(index: int) -> tuple[float, float]:
-        jobs = [replace(job, keep=LADDER[index], seed=seed) for seed in seeds]
+        here = replace(job, keep=LADDER[index])
+        if job.rate and job.share == SHORT:  # a short run's best rate depends on how deep the cut is
+            here = ranked(runner, [replace(here, rate=rate) for rate in rivals.RATES])[0]
+        jobs = [replace(here, seed=seed) for seed in seeds]
         return mean(row["params"] for row in runner.run(jobs)), mean(map(runner.drop, jobs))
 
     index = LADDER.index(job.keep)
@@ -133,11 +148,11 @@ def ladder(runner: Runner, tasks: list[str], seeds: range, share: float, methods
     with ThreadPoolExecutor(runner.processes) as threads:  # each waits on the runner's processes
         cells = dict(zip(keys, threads.map(cell, keys), strict=True))
     print(f"\n{share:g} × N steps: the fewest parameters within one point of the original's test accuracy\n")
-    print_header(["task", "original", *methods, "the rivals' settings"])
+    print_header(["task", "original", *methods, "Torch-Pruning's variant"])
     for task in tasks:
         original, row = runner.results[Job("original", task, 0)]["params"], [cells[m, task] for m in methods]
         sizes = [f"{mark}{size:,.0f} ({original / size:.1f}×)" for size, mark, _ in row]
-        settings = [f"{job.variant or job.method}, {job.rate:g}" for _, _, job in row if job.rate]
+        settings = [job.variant for _, _, job in row if job.variant]
         print_row([task, f"{original:,}", *sizes, "; ".join(settings)])
     means = [geometric_mean(cells[method, task][0] for task in tasks) for method in methods]
     print_row([f"geometric mean, over {methods[0]}'s", "", *(f"{size / means[0]:.2f}" for size in means), ""])
@@ -179,7 +194,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="processes")
     parser.add_argument("--results", type=Path, default=CACHE / "shrinking.jsonl")
     options = parser.parse_args()
-    seeds, shares = (range(1), [0.1]) if options.quick else (range(options.seeds), options.shares)
+    seeds, shares = (range(1), [SHORT]) if options.quick else (range(options.seeds), options.shares)
     TASKS["mlp"].data()  # pooled once, before the processes start
     runner = Runner(options.results, options.device, options.jobs)
     runner.run(Job("original", task, seed) for task in options.tasks for seed in seeds)
