@@ -144,7 +144,7 @@ def test_int8_is_close_and_survives_a_file(layer):
     scale, zero = layer.getScaleZeropoint()
     assert zero == 0 and scale < 1e-3 and np.array_equal(h / scale, np.round(h / scale))
     assert layer.supportBackend("c") and not layer.supportBackend("onnx")
-    close(LSTMLayer.loadFromString(layer.write()).forward([X]), [h], 0)
+    close(LSTMLayer.loadFromString(layer.write()).stream().feed(X), [h], 0)
 
 
 def everything():
@@ -168,6 +168,7 @@ def test_saving_and_loading(tmp_path):
 
 
 def test_streams_and_the_other_back_ends(layer, tmp_path):
+    layer.forward([X, *blobs()[3:]])  # what follows must not depend on the last call
     stream = layer.stream()
     close([np.stack([stream.step(x)[0] for x in X])], [PLAIN])
     layer.initONNX(tmp_path / "lstm.onnx")

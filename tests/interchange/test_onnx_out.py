@@ -62,6 +62,7 @@ TIDY = {
     "Conv Relu": (IMAGE, lambda x: relu(batch_norm(conv(x, 4, 3, 3, pad=1)))),
     "BatchNormalization": ((N, 4, 8, 8), batch_norm),
     "ConvTranspose": ((N, 4, 5, 5), lambda x: upsample(x, (4, 3), stride=(2, 3), padding=[(2, 0), (0, 0)], groups=2)),
+    "ConvTranspose Transpose": ((N, 4, 5, 5), lambda x: ops.move_axis(upsample(x, (2, 2), stride=(2, 2)), 3, 1)),
     "MaxPool": (IMAGE, lambda x: ops.pool(x, "max", (3, 3), stride=(2, 2), padding=HALO)),
     "AveragePool": (IMAGE, lambda x: composite.pool(x, "mean", (3, 3), padding=HALO, count_padding=True)),
     "GlobalAveragePool Squeeze Gemm": (IMAGE, lambda x: dense(composite.mean(x, [2, 3]), 4)),

@@ -243,13 +243,11 @@ class LSTMLayer:
         return backendId in (0, "host", "c") or (backendId == "onnx" and self._quantised is None)
 
     def initHost(self, inputs: Sequence[Shape] | None = None) -> Net:
-        """The compiled `Net`, for inputs of these shapes or like the last ones."""
+        """The compiled `Net`, for inputs of these shapes. The default is x alone, or what was quantised."""
         description = self._description
-        if inputs is None and self._latest is not None:
-            return self._latest
         if inputs is None and self._quantised is not None:
-            self._latest = Net(self._quantised, "int8")
-            return self._latest
+            sizes = self._quantised.example
+            inputs = [tuple(index.evaluate(n, sizes) for n in x.shape) for x in self._quantised.inputs.values()]
         if inputs is None:
             batch = self.blobs[3].size // (description.hidden * len(description.cells)) if self.blobs[3:] else 1
             front = (batch, 1) if description.settings.layout else (1, batch)

@@ -53,19 +53,20 @@ def conv(
     return writer.add("Conv", source, weight, bias, group=groups, **window)
 
 
-def conv_transpose(writer: Writer, y: Value) -> str | None:
-    """`y` reshapes a transpose of a reshaped convolution. If that interleaves phases, the whole is one operator."""
+def conv_transpose(writer: Writer, whole: Value) -> str | None:
+    """`whole` rearranges the result of a convolution. If that interleaves phases, it is one operator."""
+    y = whole.node.inputs[0]  # [N, *positions, channels]
     turned = y.node.inputs[0].node
     split = turned.inputs[0]  # [N, groups, *stride, width, *positions]
     node, rank = split.node.inputs[0].node, y.rank - 2
     weight, bias, groups = (node.attrs[name] for name in ("weight", "bias", "groups"))
-    interleaved = (0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i)))
+    interleaved = (0, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i)), 1, 2 + rank)
     if turned.attrs["order"] != interleaved or {*node.attrs["stride"], *node.attrs["dilation"]} != {1}:
         return None
     batch, _, *positions = node.output.shape
     stride, width = split.shape[2 : 2 + rank], split.shape[2 + rank]
     grown = tuple(count * step for count, step in zip(positions, stride, strict=False))
-    if split.shape != (batch, groups, *stride, width, *positions) or y.shape != (batch, groups * width, *grown):
+    if split.shape != (batch, groups, *stride, width, *positions) or y.shape != (batch, *grown, groups * width):
         return None
     if bias is not None:
         bias = bias.reshape(groups, -1, width)
@@ -78,7 +79,9 @@ def conv_transpose(writer: Writer, y: Value) -> str | None:
     dense = phases.transpose(0, 2 + rank, 1 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 1 + i)))
     kernel = [count * step for count, step in zip(taps, stride, strict=True)]
     inputs = (x, dense.reshape(-1, width, *kernel), None if bias is None else bias[:, 0].ravel())
-    return writer.add("ConvTranspose", *inputs, group=groups, kernel_shape=kernel, strides=stride, pads=pads)
+    name = writer.add("ConvTranspose", *inputs, group=groups, kernel_shape=kernel, strides=stride, pads=pads)
+    order = [(0, *range(2, y.rank), 1)[axis] for axis in whole.node.attrs["order"]]
+    return name if order == sorted(order) else writer.add("Transpose", name, perm=order)
 
 
 def average_pool(writer: Writer, x: Value, kernel: tuple[int, ...], stride: tuple[int, ...]) -> str:

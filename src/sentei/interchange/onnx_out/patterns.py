@@ -159,6 +159,7 @@ _MASKED_EXP = ("exp", ("sub", "x", ("max", ("peak", "x"), float(np.finfo(FLOAT).
 _CENTRED = ("sub", "x", ("mean", "x"))
 _DEVIATION = ("sqrt", ("add", ("mean", ("mul", _CENTRED, _CENTRED)), "#eps"))
 _NORMS = [("mul", _CENTRED, ("div", 1, _DEVIATION)), ("div", _CENTRED, _DEVIATION)]
+_INTERLEAVED = ("transpose", ("reshape", ("transpose", ("reshape", ("conv", "x")))))
 _NEGATIVE = ("less", "x", 0)
 
 
@@ -176,7 +177,7 @@ _PATTERNS: list[tuple[Any, Callable[[Writer, Found], str | None]]] = [
     *((("mul", norm, "scale"), _layer_norm) for norm in _NORMS),
     *((norm, _layer_norm) for norm in _NORMS),
     (("add", ("mul", "x", "scale"), "shift"), _batch_norm),
-    (("reshape", ("transpose", ("reshape", ("conv", "x")))), lambda w, at: layers.conv_transpose(w, at["whole"])),
+    (_INTERLEAVED, lambda w, at: layers.conv_transpose(w, at["whole"])),
     (("mean", "x"), _mean),
     (("squeezed mean", "x"), lambda w, at: w.add("Squeeze", _mean(w, at), w.sizes(at["axes"]))),
     (("mul", "x", "#share"), _average_pool),
