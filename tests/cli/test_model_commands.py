@@ -142,7 +142,7 @@ def test_an_interrupted_run_does_not_replace_an_earlier_one(cli, task):
     Path("out").mkdir()
     Path("out/model.sentei").write_text("earlier")
     assert cli("shrink task.py:interrupted --keep 0.5 --steps 200 -o out").status == 3
-    assert Path("out/model.sentei").read_text() == "earlier" and len(contents("out/short-of-goal")) == 3
+    assert Path("out/model.sentei").read_text() == "earlier" and len(contents("out/unfinished")) == 3
 
 
 def test_a_model_that_cannot_be_compiled_is_still_written(cli, task):

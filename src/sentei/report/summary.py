@@ -38,14 +38,17 @@ def rows(run: Run, figures: Iterable[Figure] = ()) -> list[Row]:
         scores.append(_score_row(run, "test", run.test_baseline, run.test_score))
     sizes = [Figure("parameters", run.before.params, run.after.params), Figure("MACs", run.before.macs, run.after.macs)]
     if run.goal.cost not in ("params", "macs"):
-        sizes.append(Figure(f"{run.goal.cost}, {run.cost_unit}", run.before.cost, run.after.cost))
+        sizes.append(Figure(f"cost, in {run.cost_unit}", run.before.cost, run.after.cost))
     return scores + [_figure_row(figure) for figure in (*sizes, *figures)]
 
 
 def headline(run: Run) -> str:
     if run.after.cost >= run.before.cost:
         return f"{run.model} is no smaller"
-    return f"{run.model} is {times(run.before.cost, run.after.cost)} smaller"
+    ratio = times(run.before.cost, run.after.cost)
+    if run.goal.cost in ("params", "flash"):
+        return f"{run.model} is {ratio} smaller"
+    return f"{run.model} takes {ratio} fewer {run.cost_unit}"
 
 
 def goal(run: Run) -> str:

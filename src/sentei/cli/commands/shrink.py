@@ -16,7 +16,7 @@ from sentei.cli.progress import search_progress
 from sentei.errors import SenteiError
 from sentei.report import Figure
 
-SHORTFALL = "short-of-goal"  # the folder for a run that must not replace an earlier one
+SHORTFALL = "unfinished"  # the folder for a run that must not replace an earlier one
 _GOALS = ("max_drop", "min_score", "keep", "max_cost")
 
 
