@@ -1,9 +1,9 @@
 """The record of one edit, which travels with the model and is saved with it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sentei.channels.sites import Call, Site
+from sentei.channels.sites import Site
 
 KINDS = ("insert", "replace", "move")
 SMOOTH_GATES, HARD_GATES = "sigmoid and tanh gates", "hard gates"
@@ -25,13 +25,11 @@ class Place:
         return Place(path, self.site and replace(self.site, module=path), self.visits)
 
     def to_json(self) -> dict[str, Any]:
-        site = self.site and {**vars(self.site), "call": vars(self.site.call)}
-        return {"module": self.module, "site": site, "visits": list(self.visits)}
+        return {"module": self.module, "site": self.site and asdict(self.site), "visits": list(self.visits)}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Place":
-        site = data["site"] and Site(**{**data["site"], "call": Call(**data["site"]["call"])})
-        return Place(data["module"], site, tuple(data["visits"]))
+        return Place(data["module"], data["site"] and Site.from_json(data["site"]), tuple(data["visits"]))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any
 
@@ -38,13 +38,11 @@ class Rule:
     changes: tuple[Change, ...]
 
     def to_json(self) -> dict[str, Any]:
-        site = {**vars(self.site), "call": vars(self.site.call)}
-        return {"site": site, "changes": [change.to_json() for change in self.changes]}
+        return {"site": asdict(self.site), "changes": [change.to_json() for change in self.changes]}
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Rule":
-        site = Site(**{**data["site"], "call": Call(**data["site"]["call"])})
-        return Rule(site, tuple(Change.from_json(change) for change in data["changes"]))
+        return Rule(Site.from_json(data["site"]), tuple(Change.from_json(change) for change in data["changes"]))
 
 
 class RuleConflict(UnsupportedError):

@@ -86,6 +86,13 @@ def require_eager(model: Any) -> None:
             raise SenteiError(f"'{name}' is on the meta device and has no values: load the weights first")
 
 
+def unwrapped(model: Any) -> Any:
+    """The user's own module inside the wrappers of data parallelism and of `torch.compile`."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in getattr(model, "_modules", ()) else model
+
+
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, under each of its names."""
     return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import Any
 
 from torch import nn
 
@@ -52,6 +53,11 @@ class Site:
         if self.call == NO_CALL:
             return f"{self.op} in {method}"
         return f"{self.call.callee} #{self.call.ordinal + 1} in {method}"
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Site":
+        """The inverse of `dataclasses.asdict`."""
+        return Site(**{**data, "call": Call(**data["call"])})
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from sentei.channels.running import Model, require_eager
+from sentei.channels.running import Model, require_eager, unwrapped
 from sentei.errors import SenteiError
 from sentei.report.records import Progress, Score
 from sentei.shrinking.checkpoint import Checkpoint, fingerprint
@@ -79,7 +79,7 @@ def shrink(
         checkpoint: a folder that keeps each round. The same call then resumes where it stopped.
         progress: whether to show progress on a terminal, or a function that receives it.
     """
-    given = _unwrapped(model)
+    given = unwrapped(model)
     require_eager(given)
     goal = read_goal(cost, max_drop, min_score, keep, max_cost)
     check_cost(cost, precision)
@@ -111,13 +111,6 @@ def shrink(
             except KeyboardInterrupt:
                 session.interrupted, ranks.world = True, 1  # the other processes may be anywhere by now
         return conclude(session, given, method, start)
-
-
-def _unwrapped(model: Any) -> Any:
-    """The user's own module inside the wrappers of data parallelism and of `torch.compile`."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if "_orig_mod" in getattr(model, "_modules", ()) else model
 
 
 def _check_options(method: Any, steps: Any, seed: Any, loss: Any, baseline: Any, training: Any) -> None:

@@ -77,11 +77,12 @@ def _keep_if_it_scores(session: Session, model: nn.Module, edits: list[Edit], st
 
 
 def _keep_if_it_pays(session: Session, model: nn.Module, edits: list[Edit], steps: int) -> nn.Module:
-    """Whichever of the edited model and `model` scores better at the same cost."""
+    """The edited model if it alone gets down to the size, or scores better there by more than the noise."""
     edited = apply_edits(model, edits, gain=True)
-    trials = _attempt(session, model, [], steps), _attempt(session, edited, edits, steps)
-    plain, ours = ((-max(t.cost, _size(session)), session.bar.sign * t.record.score) for t in trials)
-    return edited if ours > plain and trials[1].record.verdict != "diverged" else model
+    plain, ours = _attempt(session, model, [], steps), _attempt(session, edited, edits, steps)
+    if plain.cost > max(ours.cost, _size(session)) and ours.record.verdict != "diverged":
+        return edited
+    return edited if _clearly_better(session, ours.model, plain.model) else model
 
 
 def _attempt(session: Session, model: nn.Module, edits: list[Edit], steps: int) -> Trial:

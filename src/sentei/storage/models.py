@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from sentei.channels.rebuild import describe, rebuild
+from sentei.channels.running import unwrapped
 from sentei.errors import SenteiError, UnsupportedError
 from sentei.storage import container
 
 
 def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    description, tensors = describe(_unwrapped(model))
+    description, tensors = describe(unwrapped(model))
     for name, tensor in tensors.items():
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype == torch.complex128:
             raise UnsupportedError(f"{name} is a sparse, quantised or complex128 tensor, which the format cannot hold")
@@ -23,12 +24,5 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def load_model(file: container.Container, model: Any) -> Any:
     if isinstance(model, type):
         raise SenteiError(f"load takes an instance, not a class: load(path, {model.__name__}())")
-    rebuild(_unwrapped(model), file.body, file.tensors("torch"))
+    rebuild(unwrapped(model), file.body, file.tensors("torch"))
     return model
-
-
-def _unwrapped(model: Any) -> Any:
-    """The model inside the wrappers of `torch.compile` and of data parallelism, which a fresh instance lacks."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if "_orig_mod" in getattr(model, "_modules", ()) else model
