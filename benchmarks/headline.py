@@ -8,6 +8,7 @@ point. Their figures are interpolated. Models are kept in the cache folder; empt
 import argparse
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean, mean
@@ -16,7 +17,7 @@ import pruning_rivals as rivals
 import torch
 from mcu_float import GCC, PEER_FLAGS, peer_source, run_peer
 from peers import enter_all, enter_net
-from shrink_sizes import Job, Runner, best_settings
+from shrink_sizes import FIRST_KEEP, LADDER, SHORT, Job, Runner, ranked, tuned
 from tasks import CACHE, TASKS, accuracy
 from timing import micros, print_header, print_row
 from torch import nn
@@ -24,7 +25,6 @@ from torch import nn
 import sentei
 from sentei.timing import PEERS, race_entrants
 
-RUNGS = [0.5 ** (rung / 2) for rung in range(1, 12)]  # of `keep`
 Blend = list[tuple[nn.Module, float]]  # models, and their weights in a geometric mean
 
 
@@ -37,7 +37,7 @@ class Contest:
         self.x = self.test[0][:1]
         self.steps = round(share * self.task.steps)
         runner.run([Job("original", name, 0)])
-        self.settings = best_settings(runner, "Torch-Pruning", name, share)
+        self.runner, self.rival = runner, tuned(runner, "Torch-Pruning", name, share)
 
     def model(self, side: str, keep: float, seed: int) -> nn.Module:
         """`side` is "rival", or the cost that sentei minimises."""
@@ -45,7 +45,10 @@ class Contest:
         if not path.exists():
             original = self.task.original(seed)
             if side == "rival":
-                model = rivals.torch_pruning(original, self.train, keep, self.steps, *self.settings, seed)
+                job = replace(self.rival, keep=keep)
+                if self.share == SHORT:  # a short run's best rate depends on how deep the cut is
+                    job = ranked(self.runner, [replace(job, rate=rate) for rate in rivals.RATES])[0]
+                model = rivals.torch_pruning(original, self.train, keep, self.steps, job.variant, job.rate, seed)
             else:
                 options = {"keep": keep, "cost": side, "steps": self.steps, "seed": seed, "progress": False}
                 model = sentei.shrink(original, self.train, self.val, **options).model
@@ -67,18 +70,18 @@ class Contest:
 
         @cache
         def models(rung: int) -> list[nn.Module]:
-            return [self.task.original(s) if rung < 0 else self.model(side, RUNGS[rung], s) for s in self.seeds]
+            return [self.task.original(s) if rung < 0 else self.model(side, LADDER[rung], s) for s in self.seeds]
 
         @cache
         def drop(rung: int) -> float:
             return 100 * (baseline - mean(map(score, models(rung))))
 
-        rung = 4 + 2 * (self.share >= 1) - (side == "rival")  # only a first guess
+        rung = LADDER.index(FIRST_KEEP[self.share])
         while rung >= 0 and drop(rung) > 1:
             rung -= 1
-        while rung + 1 < len(RUNGS) and drop(rung + 1) <= 1:
+        while rung + 1 < len(LADDER) and drop(rung + 1) <= 1:
             rung += 1
-        beyond = min(rung + 1, len(RUNGS) - 1)
+        beyond = min(rung + 1, len(LADDER) - 1)
         share = (1 - drop(rung)) / (drop(beyond) - drop(rung)) if beyond > rung else 0.0
         parts = ((rung, 1 - share), (beyond, share))
         return [(model, weight / len(self.seeds)) for each, weight in parts for model in models(each)]
