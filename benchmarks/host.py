@@ -70,6 +70,7 @@ SETS = {
         ("MLP 787-509-251-10, batch 1,024", partial(models.mlp, 787, 509, 251, 10), (1024, 787)),
         ("CNN 5/7/13, 28×28, batch 512", partial(models.cnn, 5, 7, 13), (512, 1, 28, 28)),
         ("CNN 32/64/128, 96×96", partial(models.cnn, 32, 64, 128), (1, 1, 96, 96)),
+        ("transposed convolution last, 64×64", partial(models.upsampler, 3, 24), (1, 3, 64, 64)),
         ("1-D CNN 4×29, 101 steps", partial(models.temporal, 6, 29, 4), (1, 6, 101)),
         ("1-D CNN 4×64, 10,000 steps", partial(models.temporal, 40, 64, 4), (1, 40, 10_000)),
         ("depthwise keyword spotter, batch 64", KEYWORDS, (64, 1, 49, 10)),

@@ -54,6 +54,11 @@ def separable(inputs: int, widths: list[int], strides: list[int], classes: int) 
     return nn.Sequential(*layers, *head(widths[-1], classes))
 
 
+def upsampler(channels: int, width: int) -> nn.Module:
+    """Halves an image and doubles it again, as the ends of a U-Net do."""
+    return nn.Sequential(*block(channels, width, stride=2), nn.ConvTranspose2d(width, channels, 2, 2))
+
+
 def temporal(features: int, width: int, depth: int) -> nn.Module:
     """Dilated 1-D convolutions."""
     layers = []

@@ -86,6 +86,11 @@ class Builder:
         """Ask for a cache line that will be read soon. It may lie outside the array. Only for machines with a cache."""
         self.emit("prefetch", Type(pointer.array.dtype), detail=Access(pointer, 1, 1))
 
+    def forget_loads(self) -> None:
+        """Keep LLVM from holding loaded values in registers past this point, when there are none to spare."""
+        if not self.machine.printed:
+            self.emit("forget_loads", Type(BOOL))
+
     def variable(self, name: str, initial: Value) -> Variable:
         variable = Variable(self._name(name), initial.type)
         self.set(variable, initial)

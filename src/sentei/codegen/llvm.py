@@ -132,6 +132,9 @@ class _StepWriter(Writer):
             case "prefetch":  # for reading, into the second-level cache, of data
                 address = f"ptr {self.pointer(value.detail.pointer)}"
                 return self.call("void", "@llvm.prefetch.p0", address, "i32 0", "i32 2", "i32 1")
+            case "forget_loads":  # costs no instruction
+                self.do('fence syncscope("singlethread") seq_cst')
+                return ""
             case "get":
                 return self.value(f"load {type}, ptr {self.names[value.detail]}")
             case "index":

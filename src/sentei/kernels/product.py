@@ -211,6 +211,8 @@ class _Tile:
                 b.prefetch(ahead + k * pace)
             columns = [v.weights + k * v.stride for v in vectors]
             numbers.accumulate(b, next(turn), Step([start + offset for start in starts], stride, count, columns))
+            if len(rows.depth) > 1 and len(vectors) > 1:  # the windows of neighbouring rows may overlap
+                b.forget_loads()
         totals = []
         for i in range(len(starts)):
             parts = zip(*(numbers.totals(b, copy[i]) for copy in sums), strict=True)
