@@ -59,15 +59,16 @@ def read_time(floats: int) -> float:
 
 def least_time(graph: Graph) -> float:
     """A roofline for a graph of fixed sizes: each product takes its arithmetic, or the reading of its weights."""
+
+    def product_time(count: int, weight: np.ndarray | None) -> float:
+        return max(count / peak_macs(), 0 if weight is None else read_time(weight.size))
+
     total = 0.0
     for node in graph.nodes:
-        arithmetic = macs(node) / peak_macs()
         if node.op == "recurrent":
-            cell, steps = node.attrs["cell"], node.inputs[0].shape[0]
-            recurrent = arithmetic * cell.wh.size / cell.macs
-            total += max(arithmetic - recurrent, read_time(cell.wx.size)) + max(
-                recurrent, steps * read_time(cell.wh.size)
-            )
+            cell, (steps, batch, _) = node.attrs["cell"], node.inputs[0].shape
+            total += product_time(steps * batch * cell.wx.size, cell.wx)
+            total += (steps - 1) * product_time(batch * cell.wh.size, cell.wh)  # the state starts as zeros
         else:
-            total += max(arithmetic, read_time(node.attrs["weight"].size) if "weight" in node.attrs else 0)
+            total += product_time(macs(node), node.attrs.get("weight"))
     return total

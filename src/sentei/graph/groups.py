@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from sentei.codegen.builder import Builder
+from sentei.codegen.index import static, substitute, symbols
+from sentei.codegen.machine import Machine
 from sentei.graph.fusion import Group, is_depthwise
 from sentei.graph.ir import Node, Value
 from sentei.graph.operators import Shape
@@ -67,9 +69,9 @@ class GroupWriter:
         if is_depthwise(node):
             return self.depthwise(node, x, source.order)
         sink = self.sink([0, *range(2, rank), 1])
-        plain = {node.attrs["groups"], *node.attrs["stride"], *node.attrs["dilation"]} == {1}
-        if plain and (scheme := winograd.choose_scheme(self.b.machine, weight, shape[2:], pooling)):
-            return winograd.convolve(self.b, source, weight, bias, sink, scheme, pooling)
+        if schemes := winograd_schemes(node, self.b.machine, pooling):
+            kernel = winograd.Convolution(self.b, source, sink, schemes, node.attrs["dilation"], pooling)
+            return kernel.write(weight, bias)
         # The channel axis steps from group to group, and the channels of one group join the depth.
         channel = x.strides[1]
         strides = (x.strides[0], channel * weight.shape[1], *x.strides[2:rank], channel, *x.strides[rank:])
@@ -117,6 +119,17 @@ class GroupWriter:
     def gather(self, node: Node) -> None:
         table, indices = (self.places[x] for x in node.inputs)
         mapping.gather(self.b, table, indices, node.attrs["axis"], self.sink(None))
+
+
+def winograd_schemes(
+    conv: Node, machine: Machine, pooling: layers.Pooling | None = None
+) -> Sequence[winograd.Scheme] | None:
+    """Whether and how Winograd's method pays. Free sizes are taken to be the example's; without one it is not used."""
+    sizes = [substitute(size, conv.output.graph.example) for size in conv.output.shape[2:]]
+    if {conv.attrs["groups"], *conv.attrs["stride"]} != {1} or symbols(*sizes):
+        return None
+    weight, dilation = conv.attrs["weight"], conv.attrs["dilation"]
+    return winograd.choose_schemes(machine, weight, [static(size) for size in sizes], dilation, pooling)
 
 
 def _leaf(view: View, shape: Shape) -> Formula:

@@ -1,18 +1,20 @@
-"""3×3 convolution by Winograd's minimal filtering, which takes up to a third of the multiplications.
+"""Convolution with three taps an axis by Winograd's minimal filtering, which needs a half or a third of the products.
 
-The image is cut into tiles of 2×2 or 2×4 results. A tile's inputs and the weights each become one number for every pair
-of interpolation points, the channels are mixed at each pair separately, and the results are interpolated back.
+The results are cut into tiles of 4, 2×2 or 2×4. A tile's inputs and the weights each become one number for every
+interpolation point, the channels are mixed at each point separately, and the results are interpolated back.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from sentei.codegen.builder import FLOAT, Builder
-from sentei.codegen.index import Index, minimum, round_up, static
+from sentei.codegen.index import Index, ceil_div, minimum, product, round_up, static
 from sentei.codegen.ir import Value
 from sentei.codegen.machine import Machine
 from sentei.kernels import elementwise
@@ -25,6 +27,7 @@ from sentei.kernels.views import Span, View
 
 _BLOCK = 24  # tiles whose products are taken together
 Line = Callable[[Builder, Sequence[Value]], list[Value]]
+Patch = dict[tuple[int, ...], Value]  # a vector of channels at each place of a tile
 
 
 class Scheme(NamedTuple):
@@ -67,113 +70,146 @@ _FOUR = Scheme(  # and 2 and -2; along both axes these would round too coarsely
 )
 
 
-def choose_scheme(
-    machine: Machine, weight: np.ndarray, size: Sequence[Index], pooling: Pooling | None
-) -> Scheme | None:
-    """The quickest scheme for the rows of a result of this size, or None if the direct product is as quick."""
-    if (
-        weight.shape[2:] != (3, 3)
-        or weight.dtype != FLOAT
-        or not machine.cache
-        or (pooling and pooling.kernel != (2, 2))
-    ):
+_CHOICES = {(3,): [(_FOUR,)], (3, 3): [(_TWO, _TWO), (_TWO, _FOUR)]}  # by the shape of the kernel
+
+
+class _Tiling(NamedTuple):
+    """Tiles along one axis. A tile's results are `dilation` apart, so that many tiles interleave."""
+
+    size: Index
+    results: int
+    dilation: int
+
+    @property
+    def tiles(self) -> Index:
+        return ceil_div(self.size, self.results * self.dilation) * self.dilation
+
+    @property
+    def overhangs(self) -> bool:
+        return self.size % (self.results * self.dilation) != 0
+
+    def start(self, tile: Index) -> Index:
+        return tile // self.dilation * (self.results * self.dilation) + tile % self.dilation
+
+
+def choose_schemes(
+    machine: Machine, weight: np.ndarray, size: Sequence[int], dilation: Sequence[int], pooling: Pooling | None
+) -> Sequence[Scheme] | None:
+    """The quickest scheme for each axis of a result of about this size, or None if the direct product is as quick."""
+    if weight.dtype != FLOAT or not machine.cache or (pooling and {*pooling.kernel, *(2 * d for d in dilation)} != {2}):
         return None
-    height, width = (each - each % (2 if pooling else 1) if isinstance(each, int) else 0 for each in size)
     channels, vectors = weight.shape[1], [-(-count // machine.lanes) for count in weight.shape[:2]]
 
-    def cost(scheme: Scheme) -> float:
+    def cost(schemes: Sequence[Scheme]) -> float:
         """In vector multiply-adds."""
-        tiles, points = -(-height // 2) * -(-width // scheme.results), 4 * (scheme.results + 2)
-        fetch = 3 if 4 * points * weight[..., 0, 0].size < machine.cache // 2 else 10  # of one vector of weights
+        tiles = static(product(_Tiling(n, s.results, d).tiles for n, s, d in zip(size, schemes, dilation, strict=True)))
+        points = math.prod(scheme.results + 2 for scheme in schemes)
+        fetch = 3 if 4 * points * len(weight) * channels < machine.cache // 2 else 10  # of one vector of weights
         return points * (vectors[0] * (channels + 3) * max(tiles, fetch) + 5 * tiles * sum(vectors))
 
-    fitting = [scheme for scheme in (_TWO, _FOUR) if height >= 2 and width >= scheme.results]
-    best = min(fitting, key=cost, default=None)
-    return best if best and cost(best) < 0.85 * 9 * height * width * channels * vectors[0] else None
+    best = min(_CHOICES.get(weight.shape[2:], ()), key=cost, default=None)
+    return best if best and cost(best) < 0.85 * math.prod(size) * weight[0].size * vectors[0] else None
 
 
-def convolve(
-    b: Builder,
-    x: View,
-    weight: np.ndarray,
-    bias: np.ndarray | None,
-    sink: Sink,
-    scheme: Scheme,
-    pooling: Pooling | None,
-) -> None:
-    """x is [N, C, H + 2, W + 2], already padded."""
-    lanes, (columns, channels), step = b.machine.lanes, weight.shape[:2], scheme.results
-    height, width = (static(size) * (2 if pooling else 1) for size in sink.view.shape[2:])
-    across = -(-width // step)
-    per_image, points = -(-height // 2) * across, 4 * (step + 2)
-    total = sink.view.shape[0] * per_image
-    most = per_image if _BLOCK / 2 < per_image <= 1.5 * _BLOCK else _BLOCK
-    most = min(most, total) if isinstance(total, int) else most
+@dataclass
+class Convolution:
+    b: Builder
+    x: View  # [N, C, ...], already padded
+    sink: Sink
+    schemes: Sequence[Scheme]
+    dilation: Sequence[int]
+    pooling: Pooling | None
 
-    moved = np.einsum("ai,kcij,bj->abkc", _TWO.weights, weight, scheme.weights, optimize=True).astype(np.float32)
-    panels = pack(
-        b, "weight", moved.reshape(points, columns, channels), None, choose_tile(Format(b.machine), most, columns)
-    )
-    shift = None if bias is None else b.table("bias", np.pad(bias, (0, -columns % lanes)))
-    # [point, tile, channel]. The extra cache line keeps the points from sharing one set of the cache.
-    pitches = [static(round_up(count, lanes)) for count in (channels, columns)]
-    planes = [most * pitch + 16 for pitch in pitches]
-    inputs, products = b.scratch("inputs", points * planes[0]), b.scratch("products", points * planes[1])
+    def __post_init__(self) -> None:
+        sizes = [size * (2 if self.pooling else 1) for size in self.sink.view.shape[2:]]
+        self.axes = [_Tiling(n, s.results, d) for n, s, d in zip(sizes, self.schemes, self.dilation, strict=True)]
+        self.points = list(itertools.product(*(range(axis.results + 2) for axis in self.axes)))
 
-    def corner(tile: Index) -> tuple[Index, Index, Index]:
-        """The image, top and left. A tile that would cross the edge moves back, and repeats some results."""
-        number = b.let("place", tile % per_image)
-        top, left = minimum(number // across * 2, height - 2), minimum(number % across * step, width - step)
-        return b.let("image", tile // per_image), b.let("top", top), b.let("left", left)
+    def write(self, weight: np.ndarray, bias: np.ndarray | None) -> None:
+        b, lanes, (columns, channels) = self.b, self.b.machine.lanes, weight.shape[:2]
+        per_image = product(axis.tiles for axis in self.axes)
+        total = self.sink.view.shape[0] * per_image
+        most = per_image if isinstance(per_image, int) and _BLOCK / 2 < per_image <= 1.5 * _BLOCK else _BLOCK
+        most = min(most, total) if isinstance(total, int) else most
 
-    for first, count in blocks(b, total, most, "block"):
+        for scheme in reversed(self.schemes):  # [columns, channels, taps...] becomes [points..., columns, channels]
+            weight = np.tensordot(scheme.weights, weight, (1, -1))
+        tile_shape = choose_tile(Format(b.machine), most, columns)
+        panels = pack(b, "weight", weight.astype(FLOAT).reshape(-1, columns, channels), None, tile_shape)
+        shift = None if bias is None else b.table("bias", np.pad(bias, (0, -columns % lanes)))
+        # [point, tile, channel]. The extra cache line keeps the points from sharing one set of the cache.
+        pitches = [static(round_up(count, lanes)) for count in (channels, columns)]
+        planes = [most * pitch + 16 for pitch in pitches]
+        inputs = b.scratch("inputs", len(self.points) * planes[0])
+        products = b.scratch("products", len(self.points) * planes[1])
+
+        for first, count in blocks(b, total, most, "block"):
+            for tile, at, span in self.vectors(first, count, channels):
+                patch = self.transform(self.read(at, span), [scheme.inputs for scheme in self.schemes])
+                for plane, place in enumerate(self.points):
+                    b.store(inputs + (plane * planes[0] + tile * pitches[0] + at[1]), patch[place])
+
+            with b.loop(len(self.points), "point") as point:
+                target = products + point * planes[1]
+
+                def keep(line: Index, row: Index, column: Index, _: Index, sums: list[Value]) -> None:
+                    b.store(target + (row * pitches[1] + column), sums[0])  # noqa: B023
+
+                rows = Rows(inputs + point * planes[0], [(channels, 1)], (count, pitches[0]))
+                multiply(b, rows, replace(panels, pointer=panels.pointer + point * pitches[1] * channels), keep)
+
+            for tile, at, span in self.vectors(first, count, columns):
+                start = products + (tile * pitches[1] + at[1])
+                patch = {place: b.load(start + plane * planes[1], lanes) for plane, place in enumerate(self.points)}
+                if shift:  # every result takes the product at the point 1 once
+                    patch[(1,) * len(self.axes)] += b.load(shift + at[1], lanes)
+                self.finish(self.transform(patch, [scheme.outputs for scheme in self.schemes]), at, span)
+
+    def vectors(self, first: Index, count: Index, channels: int) -> Iterator[tuple[Index, list[Index], Span]]:
+        """Each vector of channels of each tile in a block: the tile's number there, and its first coordinates."""
+        b = self.b
         with b.loop(count, "tile") as tile:
-            n, top, left = corner(first + tile)
+            rest, corner = first + tile, []
+            for axis in reversed(self.axes):
+                above = b.let("above", rest // axis.tiles)
+                corner.insert(0, b.let("start", axis.start(b.let("place", rest - above * axis.tiles))))
+                rest = above
             for ((start, span),) in spans(b, Axis(1, channels)):
-                patch = [
-                    [b.splat(x.load(b, [n, start, top + i, left + j], span), lanes) for j in range(step + 2)]
-                    for i in range(4)
-                ]
-                for plane, value in enumerate(itertools.chain(*_transform(b, patch, _TWO.inputs, scheme.inputs))):
-                    b.store(inputs + (plane * planes[0] + tile * pitches[0] + start), value)
+                yield tile, [rest, start, *corner], span._replace(lanes=b.machine.lanes)
 
-        with b.loop(points, "point") as point:
+    def read(self, at: list[Index], span: Span) -> Patch:
+        """Past the edge, the last input repeats. No result that is kept depends on it."""
 
-            def keep(line: Index, row: Index, column: Index, _: Index, sums: list[Value], point: Index = point) -> None:
-                b.store(products + (point * planes[1] + row * pitches[1] + column), sums[0])
+        def position(axis: _Tiling, start: Index, step: int) -> Index:
+            wanted = start + step * axis.dilation
+            return minimum(wanted, axis.size - 1 + 2 * axis.dilation) if axis.overhangs else wanted
 
-            rows = Rows(inputs + point * planes[0], [(channels, 1)], (count, pitches[0]))
-            multiply(b, rows, replace(panels, pointer=panels.pointer + point * pitches[1] * channels), keep)
+        places = {place: [*at[:2], *map(position, self.axes, at[2:], place)] for place in self.points}
+        return {place: self.b.splat(self.x.load(self.b, here, span), span.lanes) for place, here in places.items()}
 
-        with b.loop(count, "tile") as tile:
-            n, top, left = corner(first + tile)
-            for ((start, span),) in spans(b, Axis(1, columns)):
-                span, at = span._replace(lanes=lanes), products + (tile * pitches[1] + start)
-                patch = [
-                    [b.load(at + (i * (step + 2) + j) * planes[1], lanes) for j in range(step + 2)] for i in range(4)
-                ]
-                if shift:  # every result takes the product at the point (1, 1) once
-                    patch[1][1] = patch[1][1] + b.load(shift + start, lanes)
-                _write(
-                    b, _transform(b, patch, _TWO.outputs, scheme.outputs), [n, start, top, left], span, sink, pooling
-                )
+    def transform(self, patch: Patch, lines: Sequence[Line]) -> Patch:
+        for axis, line in enumerate(lines):
+            groups: dict[tuple[int, ...], list[Value]] = {}
+            for place in sorted(patch):
+                groups.setdefault(place[:axis] + place[axis + 1 :], []).append(patch[place])
+            results = ((rest, enumerate(line(self.b, values))) for rest, values in groups.items())
+            patch = {(*rest[:axis], i, *rest[axis:]): value for rest, values in results for i, value in values}
+        return patch
 
+    def finish(self, patch: Patch, at: list[Index], span: Span) -> None:
+        b, pooling, side = self.b, self.pooling, 2 if self.pooling else 1
 
-def _transform(b: Builder, patch: list[list[Value]], down: Line, across: Line) -> list[list[Value]]:
-    columns = [down(b, column) for column in zip(*patch, strict=True)]
-    return [across(b, row) for row in zip(*columns, strict=True)]
+        def coordinates(place: Sequence[int]) -> list[Index]:
+            return [*at[:2], *(start + i * d for start, i, d in zip(at[2:], place, self.dilation, strict=True))]
 
-
-def _write(
-    b: Builder, tile: list[list[Value]], at: list[Index], span: Span, sink: Sink, pooling: Pooling | None
-) -> None:
-    n, channel, top, left = at
-    if pooling is None:
-        for i, j in itertools.product(range(2), range(len(tile[0]))):
-            sink.write(b, [n, channel, top + i, left + j], span, tile[i][j])
-        return
-    for first in range(0, len(tile[0]), 2):
-        window = itertools.product(range(2), range(first, first + 2))
-        values = [pooling.before.evaluate(b, [n, channel, top + i, left + j], span, tile[i][j]) for i, j in window]
-        pooled = elementwise.combine(b, elementwise.COMBINE[pooling.kind], values)
-        sink.write(b, [n, channel, top // 2, left // 2 + first // 2], span, pooled)
+        for corner in itertools.product(*(range(0, axis.results, side) for axis in self.axes)):
+            here, value = coordinates(corner), patch[corner]
+            with ExitStack() as inside:
+                for axis, position in zip(self.axes, here[2:], strict=True):
+                    inside.enter_context(b.when(axis.size - position if axis.overhangs else 1))
+                if pooling:
+                    window = itertools.product(*((i, i + 1) for i in corner))
+                    values = [pooling.before.evaluate(b, coordinates(place), span, patch[place]) for place in window]
+                    value = elementwise.combine(b, elementwise.COMBINE[pooling.kind], values)
+                    here = [*at[:2], *(start // 2 + i // 2 for start, i in zip(at[2:], corner, strict=True))]
+                self.sink.write(b, here, span, value)

@@ -10,11 +10,11 @@ import numpy as np
 
 from sentei.codegen.machine import Machine
 from sentei.graph import ops
+from sentei.graph.groups import winograd_schemes
 from sentei.graph.ir import Graph, Node, Value
 from sentei.graph.operators import FLOAT, INT16
 from sentei.graph.rewrite import rewrite
 from sentei.kernels.narrow import narrow_weights, pays, row_scales
-from sentei.kernels.winograd import choose_scheme
 
 
 def narrow_products(graph: Graph, machine: Machine) -> Graph:
@@ -33,8 +33,7 @@ def _gains(node: Node, machine: Machine) -> bool:
     if node.op == "linear":
         return pays(machine, *weight.shape)
     stride, groups = node.attrs["stride"], node.attrs["groups"]
-    plain = {groups, *stride, *node.attrs["dilation"]} == {1}
-    if weight.shape[1] < 8 or (plain and choose_scheme(machine, weight, node.output.shape[2:], None)):
+    if weight.shape[1] < 8 or winograd_schemes(node, machine):
         return False  # Winograd's method, which needs floats, saves more
     return pays(machine, len(weight) // groups, weight[0].size, math.prod(weight.shape[2:]) / math.prod(stride))
 
