@@ -18,7 +18,7 @@ from sentei.shrinking.search import search
 from sentei.shrinking.session import Session, Trial
 
 TIMED = ("host", "cortex-m4")
-TIME_SHARE = 0.1  # of the budget, for each side when edits save time
+TIME_SHARE = 0.05  # of the budget, for each side when edits save time
 SCORE_SHARE = 0.04  # and when they save nothing: those seldom win
 FEWEST_STEPS = 100  # for the latter: with fewer they cannot make up for the harm that they do at first
 SAVING = 0.98  # edits save time if the cost falls below this share
