@@ -1,4 +1,4 @@
-"""Measures what one core can do at best: multiply-adds from registers, and reading a block of memory again and again."""
+"""Measures the best that one core can do: multiply-adds from registers, and reading a block of memory repeatedly."""
 
 import ctypes
 from collections.abc import Callable
