@@ -122,13 +122,13 @@ def test_every_form_of_data_and_weights_gives_one_model(cli, task):
 def test_a_validation_file_is_matched_by_column_name(tmp_path):
     (tmp_path / "train.csv").write_text("a,b,y\n1,2,0\n")
     (tmp_path / "val.csv").write_text("y,B,a\n1,4,3\n")
-    parts = DataFiles(tmp_path / "train.csv", None, tmp_path / "val.csv", None, Layout(label=("y",))).read(0, False)
+    parts, _ = DataFiles(tmp_path / "train.csv", None, tmp_path / "val.csv", None, Layout(label=("y",))).read(0, False)
     assert [array.tolist() for array in parts["val"]] == [[[3, 4]], [1]]
 
 
 def test_held_out_samples_keep_their_labels_and_are_not_trained_on(tmp_path):
     np.savez(tmp_path / "d.npz", X_train=np.arange(50), y_train=np.arange(50) + 100, X_test=[7], y_test=[107])
-    parts = DataFiles(tmp_path / "d.npz", None, None, None, Layout()).read(0, False)
+    parts, _ = DataFiles(tmp_path / "d.npz", None, None, None, Layout()).read(0, False)
     assert sorted([*parts["train"][0], *parts["val"][0]]) == list(range(50)) and len(parts["val"][0]) == 10
     assert all((x + 100 == y).all() for x, y in parts.values()) and len(parts) == 3
 

@@ -184,7 +184,7 @@ def run(
     out: Annotated[
         Path | None, Option("--out", "-o", metavar="FILE", help="Write .npy, .npz or .csv in place of printing.")
     ] = None,
-    argmax: Annotated[bool, Option("--argmax", help="Give the index of the largest value on the last axis.")] = False,
+    argmax: Annotated[bool, Option("--argmax", help="Give the class: the largest value on the last axis.")] = False,
     stream: Annotated[bool, Option("--stream", help="Each row is one time step; answer after each.")] = False,
     threads: o.Threads = 1,
     constants: o.Constants = None,

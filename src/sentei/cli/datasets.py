@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from sentei.cli.files import is_numpy, read_array, read_arrays
-from sentei.cli.spreadsheet import Layout, Sheet, as_samples, fold, read_sheet
+from sentei.cli.spreadsheet import Layout, as_samples, is_whole, read_sheet
 from sentei.cli.terminal import note
 from sentei.errors import SenteiError
+from sentei.runtime import Names
 
 HELD_OUT = 0.2  # the share of the data that validates, where no other is given
 
@@ -31,17 +32,17 @@ class DataFiles:
     def paths(self) -> list[Path]:
         return [path for path in (self.data, self.labels, self.val, self.test) if path]
 
-    def read(self, seed: int, takes_tokens: bool) -> dict[str, Part]:
-        """The parts, named as `shrink` takes them. A CSV file does not say whether its numbers are tokens."""
+    def read(self, seed: int, takes_tokens: bool) -> tuple[dict[str, Part], Names]:
+        """The parts, keyed as `shrink` takes them, and a CSV file's names. Such a file cannot say if it has tokens."""
         given = {name: path for name, path in {"train": self.data, "val": self.val, "test": self.test}.items() if path}
         if all(map(is_numpy, given.values())):
             if self.layout != Layout():
                 raise SenteiError(f"the options for CSV files do not apply to {self.data}")
-            parts = _read_numpy(given)
+            parts, names = _read_numpy(given), Names()
         elif any(map(is_numpy, given.values())):
             raise SenteiError("--data, --val and --test must be all CSV files or all NumPy files")
         else:
-            parts = _read_sheets(given, self.layout, takes_tokens)
+            parts, names = _read_sheets(given, self.layout, takes_tokens)
         if self.labels:
             if len(parts["train"]) > 1:
                 raise SenteiError(f"{self.data} has targets of its own, so --labels has no place")
@@ -52,7 +53,7 @@ class DataFiles:
                 raise SenteiError(f"the {name} data needs one row a sample in each array, but has {shapes}")
         if len(parts["train"]) == 1:
             note("The training data has no targets, so the smaller model will imitate the original.")
-        return parts if "val" in parts else parts | _split(parts["train"], seed)
+        return (parts if "val" in parts else parts | _split(parts["train"], seed)), names
 
 
 def _split(whole: Part, seed: int) -> dict[str, Part]:
@@ -96,36 +97,21 @@ def _read_parts(path: Path) -> dict[str, Part]:
     return {part: tuple(roles[role] for role in sorted(roles)) for part, roles in found.items()}
 
 
-def _read_sheets(given: dict[str, Path], layout: Layout, takes_tokens: bool) -> dict[str, Part]:
-    sheets = {name: read_sheet(path, layout) for name, path in given.items()}
-    note(f"Reading {sheets['train'].described()} from {len(sheets['train'].values):,} rows of {given['train']}.")
-    values = {name: _in_order_of(sheets["train"], sheet, given[name]) for name, sheet in sheets.items()}
-    input_type = np.int64 if takes_tokens and all(map(_is_whole, values.values())) else np.float64
-    label_type = np.int64 if all(_is_whole(sheet.labels) for sheet in sheets.values()) else np.float64
+def _read_sheets(given: dict[str, Path], layout: Layout, takes_tokens: bool) -> tuple[dict[str, Part], Names]:
+    train = read_sheet(given["train"], layout)
+    note(f"Reading {train.described()} from {len(train.values):,} rows of {given['train']}.")
+    names = Names(train.names or (), layout.classes, train.unused)
+    sheets = {name: train if name == "train" else read_sheet(path, layout, names) for name, path in given.items()}
+    input_type = np.int64 if takes_tokens and all(is_whole(sheet.values) for sheet in sheets.values()) else np.float64
+    label_type = np.int64 if all(is_whole(sheet.labels) for sheet in sheets.values()) else np.float64
     parts: dict[str, Part] = {}
     for name, sheet in sheets.items():
-        inputs: np.ndarray = values[name].astype(input_type, copy=False)
+        if sheet.values.shape[1] != train.values.shape[1]:
+            counts = f"{sheet.values.shape[1]} input columns, and --data {train.values.shape[1]}"
+            raise SenteiError(f"{given[name]} has {counts}")
+        inputs: np.ndarray = sheet.values.astype(input_type, copy=False)
         if layout.sample_shape:
             inputs = as_samples(given[name], inputs, layout.sample_shape, whole_rows=bool(layout.label))
         labels: np.ndarray = sheet.labels.astype(label_type)
         parts[name] = (inputs, labels[:, 0] if labels.shape[1] == 1 else labels) if layout.label else (inputs,)
-    return parts
-
-
-def _in_order_of(first: Sheet, sheet: Sheet, path: Path) -> np.ndarray:
-    """Where both files name their columns, the names decide."""
-    if first.names is None or sheet.names is None:
-        if sheet.values.shape[1] != first.values.shape[1]:
-            raise SenteiError(f"{path} has {sheet.values.shape[1]} input columns, and --data {first.values.shape[1]}")
-        return sheet.values
-    wanted, names = list(map(fold, first.names)), list(map(fold, sheet.names))
-    if names == wanted:
-        return sheet.values
-    if sorted(names) != sorted(set(wanted)):
-        odd = sorted(set(names) ^ set(wanted))[:5] or "some are repeated"
-        raise SenteiError(f"{path} and --data differ in their columns: {odd}")
-    return sheet.values[:, [names.index(name) for name in wanted]]
-
-
-def _is_whole(values: np.ndarray) -> bool:
-    return bool(np.all((values == values.round()) & (np.abs(values) < 2**53)))
+    return parts, names

@@ -1,5 +1,6 @@
 """An .onnx or .sentei file as a `Net`, and example inputs for it. Nothing here loads torch."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from sentei import runtime, storage
-from sentei.cli.files import MOST_BYTES, read_array, read_arrays
+from sentei.cli.files import MOST_BYTES, is_numpy, read_array, read_arrays
 from sentei.cli.options import sizes
+from sentei.cli.samples import read_samples
+from sentei.cli.spreadsheet import Layout
 from sentei.cli.terminal import note
 from sentei.errors import SenteiError
 from sentei.graph.evaluate import bind_sizes
 from sentei.graph.ir import Graph
-from sentei.runtime import Net
+from sentei.runtime import Names, Net
 from sentei.targets.host.arguments import arrays_for
 
 Feed = dict[str, np.ndarray]  # in the order of the model's inputs
@@ -57,15 +60,47 @@ class NetSource:
             bind_inputs(graph, ModelFile(self.path).model.graph, None, None, self.constants, set())
             return graph
 
+    @cached_property
+    def names(self) -> Names:
+        """Those of a saved net, or of an ONNX file that was exported from one."""
+        if not self.is_onnx:
+            return self._saved.names
+        from sentei.interchange.onnx_in.file import NAMES_KEY, ModelFile
+
+        metadata = {entry.key: entry.value for entry in ModelFile(self.path).model.metadata_props}
+        try:
+            return Names(**json.loads(metadata.get(NAMES_KEY, "{}")))
+        except (ValueError, TypeError, SenteiError) as error:
+            raise SenteiError(f"{self.path} has a damaged {NAMES_KEY} in its metadata: {error}") from error
+
     def net(self, example: Feed | None = None) -> Net:
         if not self.is_onnx:
             saved = self._saved
-            return saved if saved.threads == self.threads else Net(saved.graph, saved.precision, self.threads)
+            same = saved.threads == self.threads
+            return saved if same else Net(saved.graph, saved.precision, self.threads, saved.names)
         calibration = None
         if self.calibration:
-            calibration = tuple(self.complete(read_examples([str(self.calibration)], self.outline)).values())
+            calibration = tuple(self.complete(self.read([str(self.calibration)])).values())
         settings: dict[str, Any] = {"precision": self.precision or "float32", "calibration": calibration}
         return runtime.compile(self.path, example, constants=self.constants, threads=self.threads, **settings)
+
+    def read(self, items: list[str], layout: Layout | None = None, stream: bool = False) -> Feed:
+        """An .npy or CSV file for each input, or one .npz whose arrays are named as the inputs."""
+        names = list(self.outline.inputs)
+        if len(items) == 1 and items[0].lower().endswith(".npz") and ("=" not in items[0] or Path(items[0]).exists()):
+            arrays = read_arrays(Path(items[0]))
+            if len(arrays) == len(names) == 1:
+                return {names[0]: arrays.popitem()[1]}
+            if not arrays.keys() & names:
+                raise SenteiError(f"{items[0]} holds {list(arrays)}, but the model's inputs are {names}")
+            return {name: arrays[name] for name in names if name in arrays}
+        feed: Feed = {}
+        for name, file in by_name(items, names):
+            if is_numpy(Path(file)):
+                feed[name] = read_array(Path(file))
+            else:
+                feed[name] = read_samples(Path(file), self.outline, name, self.names, layout or Layout(), stream)
+        return feed
 
     def complete(self, feed: Feed) -> Feed:
         """Check that every input is there, and put them in order."""
@@ -78,7 +113,7 @@ class NetSource:
     def example(self, files: list[str], shapes: list[str], guess: bool = True) -> Feed:
         """The inputs that were given, and made-up ones for the rest. With `guess`, a size left open is 1."""
         graph = self.outline
-        feed = read_examples(files, graph)
+        feed = self.read(files)
         wanted = {name: sizes(text) for name, text in by_name(shapes, [n for n in graph.inputs if n not in feed])}
         wanted |= {name: array.shape for name, array in feed.items()}
         known = graph.example | bind_sizes(Graph({name: graph.inputs[name] for name in wanted}), list(wanted.values()))
@@ -114,7 +149,9 @@ def checked(net: Net, feed: Feed) -> Feed:
 def sized(net: Net, feed: Feed) -> Net:
     """The net with the feed's sizes as its example, which is what C is exported for."""
     example = bind_sizes(net.graph, [array.shape for array in checked(net, feed).values()])
-    return net if example == net.graph.example else Net(replace(net.graph, example=example), net.precision)
+    if example == net.graph.example:
+        return net
+    return Net(replace(net.graph, example=example), net.precision, net.threads, net.names)
 
 
 def named_outputs(graph: Graph, result: Any) -> Feed:
@@ -159,16 +196,3 @@ def by_name(items: list[str], names: Sequence[str]) -> list[tuple[str, str]]:
     if len(plain) > len(rest):
         raise SenteiError(f"{len(items)} inputs were given for the model's {list(names)}")
     return [*named.items(), *zip(rest, plain, strict=False)]
-
-
-def read_examples(items: list[str], graph: Graph) -> Feed:
-    """An .npy for each input, or one .npz whose arrays are named as the inputs."""
-    names = list(graph.inputs)
-    if len(items) == 1 and items[0].lower().endswith(".npz") and ("=" not in items[0] or Path(items[0]).exists()):
-        arrays = read_arrays(Path(items[0]))
-        if len(arrays) == len(names) == 1:
-            return {names[0]: arrays.popitem()[1]}
-        if not arrays.keys() & names:
-            raise SenteiError(f"{items[0]} holds {list(arrays)}, but the model's inputs are {names}")
-        return {name: arrays[name] for name in names if name in arrays}
-    return {name: read_array(Path(file)) for name, file in by_name(items, names)}

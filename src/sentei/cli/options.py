@@ -19,7 +19,7 @@ Weights = Annotated[
 ]
 Examples = Annotated[
     list[str] | None,
-    Option("--input", metavar="[NAME=]FILE", help="An example input: .npy, or .npz with arrays named as the inputs."),
+    Option("--input", metavar="[NAME=]FILE", help="An example input: .npy, .npz by name, or CSV for a net."),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -36,7 +36,7 @@ NetPrecision = Annotated[
     Option(metavar="NAME", help="float32 (default), int16 for host speed, or int8 for devices.", rich_help_panel=_ONNX),
 ]
 Calibration = Annotated[
-    Path | None, Option(metavar="FILE", help="Typical inputs for int8: .npy or .npz.", rich_help_panel=_ONNX)
+    Path | None, Option(metavar="FILE", help="Typical inputs for int8: .npy, .npz or CSV.", rich_help_panel=_ONNX)
 ]
 
 SampleShape = Annotated[

@@ -13,8 +13,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sentei.cli.columns import fold, listing, match_columns
 from sentei.cli.files import check_file
 from sentei.errors import SenteiError
+from sentei.runtime import Names
 
 MOST_BYTES = 512 << 20
 SUFFIXES = (".csv", ".tsv", ".txt")
@@ -41,10 +43,11 @@ class Sheet(NamedTuple):
     names: tuple[str, ...] | None  # of the columns of `values`, if the file has a header
     values: np.ndarray  # [rows, columns] float64
     labels: np.ndarray  # [rows, label columns] float64
+    unused: tuple[str, ...]  # the header's other names
 
     def described(self) -> str:
-        """The model goes by the columns' order, not their names, so the user should see it."""
-        return _some(self.names) if self.names else f"{self.values.shape[1]:,} columns"
+        """Where names cannot be matched the order decides, so the user should see it."""
+        return listing(self.names) if self.names else f"{self.values.shape[1]:,} columns"
 
 
 class _Row(NamedTuple):
@@ -52,22 +55,24 @@ class _Row(NamedTuple):
     cells: list[str]  # with no empty cell at the end
 
 
-def read_sheet(path: Path, layout: Layout) -> Sheet:
+def read_sheet(path: Path, layout: Layout, wanted: Names | None = None) -> Sheet:
+    """If the file has a header, its columns are put in the order of those `wanted`."""
     if path.suffix.lower() not in SUFFIXES:
         raise SenteiError(f"cannot read {path}: save it as .csv, .npy or .npz")
     check_file(path, MOST_BYTES)
     text = path.read_text(encoding="utf-8-sig", errors="replace")  # numbers are ASCII in any such encoding
     if "\0" in text:
         raise SenteiError(f"{path} is not UTF-8 text: save it as CSV UTF-8")
+    text = text.removeprefix("# ")  # how numpy.savetxt starts a header
     try:
-        return _Reader(path, text.removeprefix("# "), layout).read()  # how numpy.savetxt starts a header
+        return _Reader(path, text, layout, wanted or Names()).read()
     except csv.Error as error:
         raise SenteiError(f"{path} is not a CSV file: {error}") from error
 
 
 class _Reader:
-    def __init__(self, path: Path, text: str, layout: Layout) -> None:
-        self.path, self.text, self.layout = path, text, layout
+    def __init__(self, path: Path, text: str, layout: Layout, wanted: Names) -> None:
+        self.path, self.text, self.layout, self.wanted = path, text, layout, wanted
         self.separator = self._separator()
         top = list(itertools.islice(self._rows(self.separator), _LOOK))
         self.header, self.start = self._find_start(top)
@@ -96,7 +101,8 @@ class _Reader:
             raise SenteiError(f"{self._place(lines[i], numeric[j])}: {values[i, j]} is not a finite float32")
         targets = np.array(classes).reshape(len(lines), -1) if words else values[:, len(features) :]
         names = tuple(self.names[i] for i in features) if self.names else None
-        return Sheet(names, values[:, : len(features)], targets)
+        unused = tuple(name for i, name in enumerate(self.names or ()) if name and i not in features)
+        return Sheet(names, values[:, : len(features)], targets, unused)
 
     def _lines(self) -> Iterator[str]:
         return (match[0] for match in re.finditer(r".*\n|.+", self.text))
@@ -144,7 +150,7 @@ class _Reader:
     def _is_header(self, rows: list[_Row]) -> bool:
         first = [cell.strip() for cell in rows[0].cells]
         numbers = [cell for cell in first if _NUMBER.fullmatch(cell)]
-        if not numbers:
+        if not numbers or (self.wanted.columns and set(self.wanted.columns) <= set(first)):
             return True
         # Words are a sign of a header only in columns that go on with numbers.
         below = rows[1].cells if len(rows) > 1 else []
@@ -166,6 +172,9 @@ class _Reader:
                 choice = f"name it, or leave it out with --drop {unnamed[0] + 1}"
                 raise SenteiError(f"{self.path}: column {unnamed[0] + 1} has no name in the header: {choice}")
             features.remove(self.margin)  # the row numbers that pandas and R write
+        if self.names and self.wanted.columns:
+            found = {i: self.names[i] for i in features}
+            features = match_columns(self.path, found, self.wanted, chosen=bool(layout.columns))
         if not features:
             raise SenteiError(f"{self.path} has no column left for the inputs")
         return features, labels
@@ -184,8 +193,8 @@ class _Reader:
             return found[0]
         if column.isdecimal() and 1 <= int(column) <= self.width:
             return int(column) - 1
-        listing = f"its columns are {_some(names)}" if names else f"it has no header, so give 1 to {self.width}"
-        raise SenteiError(f"{self.path} has no column {column!r}: {listing}")
+        way = f"its columns are {listing(names)}" if names else f"it has no header, so give 1 to {self.width}"
+        raise SenteiError(f"{self.path} has no column {column!r}: {way}")
 
     def _decimal_mark(self, columns: list[int]) -> str:
         """The first number that can be read only one way settles it. With commas between cells, 1.234 is one."""
@@ -231,9 +240,8 @@ class _Reader:
         return f"{self.path}, line {line}, column {repr(name[:40]) if name else column + 1}"
 
 
-def fold(name: str) -> str:
-    """A column's name, as names are compared."""
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+def is_whole(values: np.ndarray) -> bool:
+    return bool(np.all((values == values.round()) & (np.abs(values) < 2**53)))
 
 
 def as_samples(path: Path, values: np.ndarray, shape: Sequence[int], whole_rows: bool = False) -> np.ndarray:
@@ -278,8 +286,3 @@ def _is_title(row: _Row, widest: int) -> bool:
     if row.cells[0].lower().startswith("sep="):
         return True
     return 2 * _filled(row) <= widest and not any(_is_number(cell) for cell in row.cells)
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = [repr(name[:40]) for name in names]
-    return ", ".join(shown if len(shown) <= 10 else [*shown[:5], "...", *shown[-3:]])

@@ -12,6 +12,7 @@ from sentei.errors import SenteiError
 from sentei.graph.batching import find_batch
 from sentei.graph.ir import Graph
 from sentei.runtime import results
+from sentei.runtime.names import Names
 from sentei.runtime.parallel import in_parallel
 from sentei.runtime.precision import for_host
 from sentei.runtime.stream import StepCode, Stream
@@ -34,12 +35,13 @@ class Net:
     """
 
     # As a slot, `__call__` leads straight to the generated code, with no Python frame in between.
-    __slots__ = ("__call__", "__weakref__", "_steps", "graph", "precision", "threads")
+    __slots__ = ("__call__", "__weakref__", "_steps", "graph", "names", "precision", "threads")
     __call__: Callable[..., Any]
 
-    def __init__(self, graph: Graph, precision: str = "float32", threads: int = 1) -> None:
+    def __init__(self, graph: Graph, precision: str = "float32", threads: int = 1, names: Names | None = None) -> None:
         check_threads(threads)
         self.graph, self.precision, self.threads = graph, precision, threads
+        self.names = names or Names()
         self._steps: StepCode | None = None
         direct = threads == 1 and (results.is_bare(graph) or results.is_flat(graph))
         call = Executable(for_host(graph, precision), bare=direct and results.is_bare(graph)).call
@@ -75,11 +77,13 @@ class Net:
         if format == "c" and not state:
             from sentei.targets.c import write_package
 
-            write_package(self.graph, path, name=name, target=target)
+            write_package(
+                self.graph, path, name=name, target=target, columns=self.names.columns, classes=self.names.classes
+            )
         elif format == "onnx" and target == "portable":
             from sentei.interchange.onnx_out import write_onnx
 
-            write_onnx(self.graph, path, state=state)
+            write_onnx(self.graph, path, state=state, names=self.names.record())
         elif format in ("c", "onnx"):
             raise SenteiError("`state` is for ONNX only, and `target` is for C only")
         else:
@@ -99,7 +103,7 @@ class Net:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies, and other processes, compile the graph again."""
-        return Net, (self.graph, self.precision, self.threads)
+        return Net, (self.graph, self.precision, self.threads, self.names)
 
     def __repr__(self) -> str:
         def listing(values: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from sentei.errors import SenteiError
-from sentei.runtime import Net
+from sentei.runtime import Names, Net
 from sentei.storage import container
 from sentei.storage.graphs import read_graph, write_graph
 
@@ -13,6 +13,8 @@ from sentei.storage.graphs import read_graph, write_graph
 def save_net(net: Net, path: str | os.PathLike[str]) -> None:
     tensors: dict[str, np.ndarray] = {}
     body = {"precision": net.precision, "threads": net.threads, "graph": write_graph(net.graph, tensors)}
+    if names := net.names.record():
+        body["names"] = names
     container.write(path, "net", body, tensors)
 
 
@@ -21,6 +23,7 @@ def load_net(file: container.Container) -> Net:
         raise ValueError(f"unknown precision {file.body['precision']!r}")
     try:
         graph = read_graph(file.body["graph"], file.tensors())
+        names = Names(**file.body.get("names", {}))
     except SenteiError as error:
-        raise ValueError(error) from error  # the graph passed these checks when it was saved
-    return Net(graph, file.body["precision"], file.body["threads"])
+        raise ValueError(error) from error  # the net passed these checks when it was saved
+    return Net(graph, file.body["precision"], file.body["threads"], names)

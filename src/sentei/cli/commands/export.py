@@ -38,6 +38,7 @@ def export_net(source: NetSource, files: list[str], shapes: list[str], to: Desti
         example = source.example(files, shapes, guess=format != "c") if format == "c" or files or shapes else None
         net = source.net(example)
         net = sized(net, example) if example else net
+        net.names = source.names
         if format == "c":
             name = to.name or "model"
             net.export(to.path, "c", name=name, target=to.target or "portable")

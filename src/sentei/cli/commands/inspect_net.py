@@ -23,8 +23,9 @@ def inspect_net(source: NetSource, files: list[str], shapes: list[str], as_json:
     layers = _layers(graph, sizes)
     totals = {key: sum(layer[key] for layer in layers) for key in ("params", "macs")}
     ports = {"inputs": _ports(graph.inputs), "outputs": _ports(graph.outputs)}
+    names = {key: list(getattr(source.names, key)) for key in ("columns", "classes")}
     if as_json:
-        terminal.show_json({"precision": net.precision, **totals, "sizes": sizes, **ports, "layers": layers})
+        terminal.show_json({"precision": net.precision, **totals, "sizes": sizes, **ports, **names, "layers": layers})
         return
     title = f"{source.path.name}: {totals['params']:,} parameters, {totals['macs']:,} MACs a call, {net.precision}"
     ends = [
@@ -38,6 +39,8 @@ def inspect_net(source: NetSource, files: list[str], shapes: list[str], as_json:
     headings = ("layer", "operators", "output", "parameters", "MACs")
     terminal.show(title, "", terminal.table(("", "name", "type", "shape"), ends), "")
     terminal.show(terminal.table(headings, rows, headings[3:]), "")
+    for key in filter(names.get, names):
+        terminal.show(f"Its {key} are {', '.join(map(repr, names[key]))}.")
     if sizes:
         terminal.show("Shapes and MACs are for " + ", ".join(f"{name} = {size}" for name, size in sizes.items()) + ".")
     terminal.show("Channels are cut in PyTorch: give the model as FILE.py:NAME to see which can be.")

@@ -15,6 +15,7 @@ from sentei.cli.files import protect, publish, scratch_in
 from sentei.cli.progress import search_progress
 from sentei.errors import SenteiError
 from sentei.report import Figure
+from sentei.runtime import Names
 
 SHORTFALL = "unfinished"  # the folder for a run that must not replace an earlier one
 _GOALS = ("max_drop", "min_score", "keep", "max_cost")
@@ -37,15 +38,15 @@ def run_shrink(
         raise SenteiError('--target needs the emulator and its compiler: pip install "sentei[mcu]"')
     if int(os.environ.get("RANK", 0)) and torch.distributed.is_torchelastic_launched():  # only the first one writes
         with tasks.users_code(file):
-            sentei.shrink(**_arguments(file, name, weights, files, settings))
+            sentei.shrink(**_arguments(file, name, weights, files, settings)[0])
         return True
     with scratch_in(out) as stage, tasks.users_code(file):
-        arguments = _arguments(file, name, weights, files, settings)
+        arguments, names = _arguments(file, name, weights, files, settings)
         with search_progress() as progress:
             arguments["progress"] = progress
             result = sentei.shrink(**arguments)
         sentei.save(result.model, stage / MODEL)
-        figures, complete = _deploy(arguments, result, core, stage / NET)
+        figures, complete = _deploy(arguments, result, names, core, stage / NET)
         result.report(stage / REPORT, figures)
         achieved = result.met and complete and not result.run.interrupted
         if not achieved and any((out / each).exists() for each in ABOUT):
@@ -58,8 +59,8 @@ def run_shrink(
 
 def _arguments(
     file: Path, name: str, weights: Path | None, files: DataFiles | None, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """The function's, overridden by the command line's."""
+) -> tuple[dict[str, Any], Names]:
+    """The function's arguments, overridden by the command line's; and the names in the data."""
     torch.manual_seed(settings.get("seed", 0))
     arguments = tasks.load_task(file, name, weights)
     if settings.keys() & _GOALS:
@@ -67,16 +68,17 @@ def _arguments(
     arguments |= settings
     if files and arguments.keys() & {"train", "val", "test"}:
         raise SenteiError(f"{name}() returns data of its own, so --data has no place")
+    names = Names()
     if files:
-        parts = files.read(arguments.get("seed", 0), tasks.takes_tokens(arguments["model"]))
+        parts, names = files.read(arguments.get("seed", 0), tasks.takes_tokens(arguments["model"]))
         arguments |= {part: arrays if len(arrays) > 1 else arrays[0] for part, arrays in parts.items()}
     if not arguments.keys() >= {"train", "val"}:
         raise SenteiError(f"{name}() gives no train and val data: return them too, or give a file with --data")
-    return arguments
+    return arguments, names
 
 
 def _deploy(
-    arguments: dict[str, Any], result: sentei.Result[Any], core: str | None, path: Path
+    arguments: dict[str, Any], result: sentei.Result[Any], names: Names, core: str | None, path: Path
 ) -> tuple[list[Figure], bool]:
     """Compile and measure, as far as that goes: a model that took hours to find is kept in any case."""
     original, precision = arguments["model"], result.run.precision
@@ -85,6 +87,7 @@ def _deploy(
         with terminal.working("compiling"):
             example = comparing.on_cpu(tasks.one_sample(original, arguments["val"]))
             net = sentei.compile(result.model, example, precision=precision, calibration=result.calibration)
+            net.names = names
             sentei.save(net, path)
             nets = sentei.compile(original, example), net
         with terminal.working("measuring"):

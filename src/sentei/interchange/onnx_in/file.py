@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from sentei.errors import SenteiError, UnsupportedError
 
 MOST_ELEMENTS = 2**30  # in any one tensor
+NAMES_KEY = "sentei.names"  # the entry of the metadata that holds the names of columns and classes, as JSON
 
 # For each of TensorProto's types: its dtype, and the field that holds it when it is not raw bytes.
 _STORAGE = {

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from sentei.errors import SenteiError
@@ -29,9 +30,18 @@ def check_name(name: str) -> None:
 
 
 def write_package(
-    graph: Graph, directory: str | os.PathLike[str], *, name: str = "model", target: str = "portable"
+    graph: Graph,
+    directory: str | os.PathLike[str],
+    *,
+    name: str = "model",
+    target: str = "portable",
+    columns: Sequence[str] = (),
+    classes: Sequence[str] = (),
 ) -> None:
-    """Export for the shapes of `graph.example`. Nothing is written if anything would be lost."""
+    """Export for the shapes of `graph.example`. Nothing is written if anything would be lost.
+
+    The names of the first input's `columns` and the first output's `classes` go into the header, as comments.
+    """
     check_name(name)
     machine, directory = machine_for(target), Path(directory)
     models, hashes = read_manifest(directory)
@@ -44,8 +54,9 @@ def write_package(
     source = Source(name, entries_of(graph, graph.example), machine)
     self_test = print_self_test(source)
     values = {"source": source, "name": name, "models": models, "self_test": self_test is not None}
+    legends = {"The values in a row of the input": columns, "The classes of the output": classes}
     files = {
-        f"src/{name}.h": source.header(self_test=self_test is not None),
+        f"src/{name}.h": source.header(self_test=self_test is not None, legends=legends),
         f"src/{name}.c": source.code(),
         f"src/{name}.test.c": self_test or "typedef int no_self_test; /* The model refused every trial input. */\n",
         f"examples/{name}/{name}.ino": render("example.ino", **values),

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -104,12 +104,14 @@ class Source:
         self.faults: list[str] = []
         self.publics = [self._public(entry) for entry in entries]
 
-    def header(self, *, self_test: bool = False) -> str:
+    def header(self, *, self_test: bool = False, legends: Mapping[str, Sequence[str]] | None = None) -> str:
+        """Each of the `legends` is a title, and the names at the positions of an array."""
+        notes = [_legend(title, names) for title, names in (legends or {}).items() if names]
         macros = [
             (public, {f"{self.name.upper()}_{key}": _number(value) for key, value in public.entry.macros.items()})
             for public in self.publics
         ]
-        return render("model.h", source=self, name=self.name, macros=macros, self_test=self_test)
+        return render("model.h", source=self, name=self.name, macros=macros, self_test=self_test, notes=notes)
 
     def code(self) -> str:
         return render("model.c", source=self, name=self.name)
@@ -215,6 +217,10 @@ class Source:
             head = f"static const {type_name(data.dtype)} {self.constants[key]}[{max(1, data.size)}] {marks}"
             self.tables.append(f"{head} = {{\n{numbers(data, self.library)}\n}};")
         return self.constants[key]
+
+
+def _legend(title: str, names: Sequence[str]) -> str:
+    return "\n".join([f"{title}:", *(f"[{i}] {' '.join(name.split())}" for i, name in enumerate(names))])
 
 
 def _type_suffix(dtype: np.dtype) -> str:
