@@ -229,6 +229,30 @@ def test_a_branch_on_a_size_is_never_taken_wrongly():
             check(graph, model, torch.randn(shape))
 
 
+@pytest.mark.parametrize(
+    ("forward", "refused"),
+    [
+        (lambda m, x: x.squeeze().softmax(0), (1, 4, 3)),
+        (lambda m, x: x.squeeze(0).cumsum(1), (1, 4, 3)),
+        (lambda m, x: (x.squeeze() + x[:, :, :1].squeeze(-1).unsqueeze(2)).sum(-1), (3, 1, 3)),
+        (lambda m, x: x[:, 2:].squeeze(1).softmax(1), (2, 3, 3)),
+    ],
+)
+def test_a_squeezed_free_axis_never_changes_the_values(forward, refused):
+    model = Model(forward)
+    graph = read_torch(model, torch.randn(3, 5, 3))
+    check(graph, model, torch.randn(2, 4, 3))
+    with pytest.raises(SenteiError, match="the model squeezes an axis"):
+        evaluate(graph, [np.ones(refused, np.float32)])
+
+
+def test_a_harmless_squeeze_still_takes_a_batch_of_one():
+    x = torch.randn(2, 3, 1)
+    for axis in (-1, 1):  # with the second, PyTorch itself fails on one sample
+        graph = read_torch(Model(lambda m, x, axis=axis: x.squeeze().softmax(axis)), x, {0: [0]})
+        np.testing.assert_allclose(evaluate(graph, [x[:1].numpy()])[0], x[:1, :, 0].softmax(1), atol=1e-6)
+
+
 class Stateful(nn.Module):
     total = 0
 

@@ -95,6 +95,7 @@ class Lowering:
     def __init__(self, graph: Graph, capture: Capture, symbols: Symbols) -> None:
         self.graph, self.capture, self.symbols = graph, capture, symbols
         self.missing: dict[str, dict[str, None]] = defaultdict(dict)  # what is unsupported, and in which layers
+        self.squeezed: list[Expr] = []
         self._lifted: dict[Tensor, Value] = {}
         self._shared: dict[Any, Any] = {}
 
@@ -185,7 +186,7 @@ class Lowering:
                 keywords[parameter.name] = given
             else:
                 positional.append(given)
-        call = Call(self.graph, node.meta.get("val"), self.capture.longest_matters, self._shared)
+        call = Call(self.graph, node.meta.get("val"), self.capture.longest_matters, self._shared, self.squeezed)
         try:
             return apply_row(name, call, positional, keywords)
         except UnsupportedError:

@@ -200,11 +200,13 @@ class _Reader:
             for size in fake.shape:  # an axis that follows from others is fixed, and so they must be
                 if isinstance(size, torch.SymInt) and not size.node.expr.is_Symbol and symbols.names(size.node.expr):
                     raise MustBeFixed(symbols.names(size.node.expr), f"the size of {name!r} is worked out from it")
-        Lowering(graph, traced, symbols).lower()
+        lowering = Lowering(graph, traced, symbols)
+        lowering.lower()
         graph.nodes = live_nodes(graph)
         self._keep_assumptions(graph, traced, symbols)
         self._check_freedom(graph)
         self._keep_decisions(graph, traced, symbols)
+        self._check_squeezes(graph, lowering.squeezed)
         return graph
 
     def _keep_assumptions(self, graph: Graph, traced: Capture, symbols: Symbols) -> None:
@@ -243,19 +245,35 @@ class _Reader:
             if len(used) == 1 and _only_excludes_one(slack):
                 (name,) = used
                 if name not in harmless:
-                    harmless[name] = self._agrees_at_one(graph, name)
+                    harmless[name] = self._reproduces(graph, self._cut_down(graph, {name: 1}))
                 if harmless[name]:
                     continue
             if index.evaluate(slack, graph.example) < 0:
                 raise MustBeFixed(used, reason)
             graph.require(slack, reason)
 
-    def _agrees_at_one(self, graph: Graph, name: str) -> bool:
+    def _check_squeezes(self, graph: Graph, sizes: Collection[Index]) -> None:
+        """Where PyTorch squeezes a free axis away, later axes move. Refuse that size if the values then differ."""
+        for size in dict.fromkeys(sizes):
+            used = {name: graph.example[name] for name in index.symbols(size)}
+            trials = ({name: min(n, most) for name, most in used.items()} for n in range(1, max(used.values()) + 1))
+            smallest = next((trial for trial in trials if index.evaluate(size, trial) == 1), None)
+            if smallest is None:
+                continue
+            tensors = self._cut_down(graph, smallest)
+            if self._try(tensors) is not None and not self._reproduces(graph, tensors):
+                reason = f"the model squeezes an axis of size {size}, and computes something else when that is 1"
+                if index.evaluate(size, used) == 1:
+                    raise MustBeFixed(used, reason)
+                graph.require(size - 2, reason)
+
+    def _cut_down(self, graph: Graph, sizes: Mapping[str, int]) -> dict[str, Tensor]:
+        """The example with noise, and with these smaller values of some symbols."""
         tensors = {
-            key: self.example[key][tuple(slice(1 if size == index.symbol(name) else None) for size in x.shape)]
+            key: self.example[key][tuple(slice(sizes.get(str(size))) for size in x.shape)]
             for key, x in graph.inputs.items()
         }
-        return self._reproduces(graph, _with_noise(tensors))
+        return _with_noise(tensors)
 
 
 def _twins(graph: Graph, preferred: Collection[str]) -> dict[str, str]:

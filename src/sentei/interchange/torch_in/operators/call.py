@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sentei.codegen.index import Expr
 from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.ir import Graph, Value
@@ -39,6 +40,7 @@ class Call:
     fake: Any  # the result as PyTorch traced it, without data
     longest_matters: bool  # see OpaqueLayers
     shared: dict[Any, Any]  # kept from one call to the next
+    squeezed: list[Expr]  # the free sizes that PyTorch would drop when they are 1, and the graph keeps
 
     @property
     def dtype(self) -> np.dtype:

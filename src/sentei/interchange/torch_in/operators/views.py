@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sentei.codegen.index import Index, ceil_div, product
+from sentei.codegen.index import Expr, Index, ceil_div, product
 from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.ir import Value
@@ -38,9 +38,10 @@ def _unflatten(x: Value, axis: int, sizes: list[Index]) -> Value:
 
 def _squeeze(call: Call, x: Value, dim: Any = None) -> Value:
     """A free axis stays even when it is 1, unless it was dropped in the trace."""
+    axes = range(x.rank) if dim is None or not x.rank else [dim] if isinstance(dim, int) else dim
+    call.squeezed += [size for axis in axes if isinstance(size := x.shape[axis], Expr)]
     if x.rank == call.fake.dim():
         return x
-    axes = range(x.rank) if dim is None else [dim] if isinstance(dim, int) else dim
     ones = [axis for axis in axes if x.shape[axis] == 1]
     if len(ones) != x.rank - call.fake.dim():
         fixed([x.shape[axis] for axis in axes], "the model squeezes an axis whose size depends on it")
