@@ -37,6 +37,7 @@ FORMS = {
     "loader": lambda x, y: DataLoader(TensorDataset(x, y), 50, shuffle=True),
     "sorted loader": lambda x, y: DataLoader(TensorDataset(x[y.argsort()], y.sort().values), 20),
     "loader of dicts": lambda x, y: DataLoader([{"image": a, "label": b} for a, b in zip(x, y, strict=True)], 50),
+    "list of samples": lambda x, y: list(zip(x, y.tolist(), strict=True)),
     "list of batches": lambda x, y: list(zip(x.split(50), y.split(50), strict=True)),
 }
 

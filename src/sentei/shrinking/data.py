@@ -17,6 +17,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     default_collate,
 )
 
@@ -31,6 +32,8 @@ class Source:
     """A DataLoader or other collection of batches, a Dataset, or arrays with one row a sample."""
 
     def __init__(self, data: Any, name: str, reader: BatchReader) -> None:
+        if isinstance(data, list) and data and _is_one_sample(data[0]):
+            data = Subset(data, range(len(data)))  # type: ignore[arg-type]
         self.data, self.name, self.reader = _from_frames(data), name, reader
         self._shuffled = _with_shuffling(self.data)
         if isinstance(data, Iterator):
@@ -134,6 +137,14 @@ def _with_shuffling(loader: Any) -> Any:
         return loader
     names = ("batch_size", "num_workers", "collate_fn", "drop_last", "worker_init_fn", "multiprocessing_context")
     return DataLoader(loader.dataset, shuffle=True, **{name: getattr(loader, name) for name in names})
+
+
+def _is_one_sample(item: Any) -> bool:
+    """Whether an item of a list is a sample rather than a batch: its target is one number, or its input one vector."""
+    if not isinstance(item, tuple) or len(item) < 2:
+        return False
+    vector = getattr(item[0], "ndim", None) == 1 and "float" in str(item[0].dtype)
+    return vector or isinstance(item[-1], int | float) or getattr(item[-1], "ndim", None) == 0
 
 
 def _from_frames(data: Any) -> Any:
