@@ -26,11 +26,26 @@ def allocate(
             break
         # Saving more than is needed is worth nothing.
         price = np.where(saved > 0, lost / np.clip(saved, 1e-300, now - target), np.inf)
-        group, count = moves[int(price.argmin())]
-        stride = min(widths[group] // 64, STRIDE)  # a wide group goes several units at a time, while far from the end
+        # While far from the end, a deep model cuts several groups at a time, and a wide group several units.
         far = now - target > 4 * saved.max()
-        widths[group] -= max(count, stride) if far else count
+        for group, count in _cheapest(moves, price, saved, max(1, len(widths) // 4), (now - target) / 4):
+            widths[group] -= max(count, min(widths[group] // 64, STRIDE)) if far else count
     return _refill(full, widths, totals, cost, max(target, now))
+
+
+def _cheapest(
+    moves: list[tuple[int, int]], price: np.ndarray, saved: np.ndarray, most: int, room: float
+) -> list[tuple[int, int]]:
+    """The cheapest move, and the next in other groups: up to `most`, while together they save less than `room`."""
+    chosen: dict[int, int] = {}
+    for move in price.argsort(kind="stable"):
+        group, count = moves[move]
+        if group not in chosen:
+            room -= saved[move]
+            if chosen and (len(chosen) == most or room < 0 or not np.isfinite(price[move])):
+                break
+            chosen[group] = count
+    return list(chosen.items())
 
 
 def _moved(widths: np.ndarray, moves: list[tuple[int, int]], sign: int) -> np.ndarray:
