@@ -354,6 +354,12 @@ def test_inspect_counts_what_torch_counts(name):
     assert (found.params_when_pruned, found.macs_when_pruned) == (count(pruned), macs(pruned))
 
 
+def test_a_group_of_one_channel_says_so():
+    layers = {"a": nn.GRU(6, 1), "b": nn.LSTM(1, 1), "z": nn.Linear(1, 4)}
+    found = reasons(Net(lambda m, x: m.z(m.b(m.a(x[None])[0])[0]), **layers))
+    assert list(found.values()) == ["has only one channel", "has only one channel", "is an output of the model"]
+
+
 def test_inspect_gives_a_table_and_plain_data():
     found = sentei.inspect(three_layers(lambda m, h: h), X)
     first = json.loads(json.dumps(found.to_dict()))["groups"][0]

@@ -25,6 +25,9 @@ def couple(record: Record, inputs: Inputs) -> Coupling:
     random = np.random.default_rng(0)
     for axis in record.axes.values():
         company[roots[axis]] += random.integers(2**63, dtype=np.uint64)
+    for _, written in record.writers:  # axes of length 1 are not recorded, so unrelated layers would look alike
+        if len(written) == 1 and not labels.any_free(written):
+            company[roots[written]] += random.integers(2**63, dtype=np.uint64)
 
     members: dict[tuple[int, int], dict[int, None]] = {}  # by company and reason: the roots, in their layer's order
     layers: dict[tuple[int, int], dict[str, int]] = {}
@@ -44,11 +47,13 @@ def couple(record: Record, inputs: Inputs) -> Coupling:
     names: Counter[str] = Counter()
     for key, found in members.items():
         sets = list(found)
-        pinned = labels.reason(key[1]) or ("its channels can only go all together" if len(sets) == 1 else None)
+        name, channels = next(iter(layers[key].items()))
+        pinned = labels.reason(key[1])
+        if not pinned and len(sets) == 1:
+            pinned = "has only one channel" if channels == 1 else "its channels can only go all together"
         units = range(len(group_of), len(group_of) + (0 if pinned else len(sets)))
         unit_of_root[sets[: len(units)]] = units
         group_of += [len(groups)] * len(units)
-        name, channels = next(iter(layers[key].items()))
         names[name] += 1
         name += f" part {names[name]}" * (names[name] > 1)
         mix = record.mixes[mixed[sets[0]]][0] if mixed[sets[0]] >= 0 else None

@@ -189,7 +189,8 @@ class Call:
         for axis in present[1:]:
             self.labels.join(present[0].labels, axis.labels)
         if len(present) < len(axes):
-            self.pin(present[0], f"meets an axis of fixed length at {self.place}")
+            single = len(present[0].labels) == 1
+            self.pin(present[0], "has only one channel" if single else f"meets an axis of fixed length at {self.place}")
         return present[0].labels
 
     def agree(self, axes: Sequence[Axis | None]) -> Axis | None:
