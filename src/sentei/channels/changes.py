@@ -136,4 +136,5 @@ def decode(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     ((kind, items),) = value.items()
-    return {"tuple": tuple, "slice": lambda parts: slice(*parts), "ellipsis": lambda _: ...}[kind](decode(items))
+    makers: dict[str, Any] = {"tuple": tuple, "slice": lambda parts: slice(*parts), "ellipsis": lambda _: ...}
+    return makers[kind](decode(items))

@@ -31,6 +31,10 @@ class GroupSummary:
     pinned: str | None
     mixed: str | None  # the operator that combines its channels without weights, such as a layer norm
 
+    @property
+    def title(self) -> str:
+        return self.name + (f" (+{len(self.layers) - 1} coupled)" if len(self.layers) > 1 else "")
+
 
 @dataclass(frozen=True, repr=False)
 class Inspection:
@@ -59,10 +63,9 @@ class Inspection:
             table.add_column(heading, justify="right", no_wrap=True)
         table.add_column("note", overflow="fold")
         for group in self.groups:
-            name = group.name + (f" (+{len(group.layers) - 1} coupled)" if len(group.layers) > 1 else "")
             counts = ["-" if group.pinned else f"{n:,}" for n in (group.units, group.dead, group.params, group.macs)]
             note = f"pinned: {group.pinned}" if group.pinned else f"mixed by {group.mixed}" if group.mixed else ""
-            table.add_row(Text(name), f"{group.channels:,}", *counts, Text(note))
+            table.add_row(Text(group.title), f"{group.channels:,}", *counts, Text(note))
         return table
 
     def __repr__(self) -> str:

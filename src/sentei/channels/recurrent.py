@@ -239,22 +239,26 @@ class _Cell(nn.RNNCellBase):
 
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         kind, batched = kind_of(self), input.dim() == 2
-        given = [input, *([None, None] if hx is None else hx if kind == "LSTM" else [hx, None])]
-        x, h0, c0 = [t if t is None else t.unsqueeze(0) if batched else t.unsqueeze(0).unsqueeze(0) for t in given]
+
+        def stacked(t: Tensor) -> Tensor:
+            return t.unsqueeze(0) if batched else t.unsqueeze(0).unsqueeze(0)
+
+        states = [None, None] if hx is None else hx if kind == "LSTM" else [hx, None]
+        x, (h0, c0) = stacked(input), [t if t is None else stacked(t) for t in states]
         _, h, c = run_stack(kind, x, h0, c0, weights_of(self), 1, self.hard_gates, 0.0, None)
         last = [s.squeeze(0) if batched else s.squeeze(0).squeeze(0) for s in (h, c) if s is not None]
         return last[0] if c is None else tuple(last)
 
 
-class LSTM(_Stack, nn.LSTM):  # type: ignore[misc]
+class LSTM(_Stack, nn.LSTM):
     """Stands in for `nn.LSTM`."""
 
 
-class GRU(_Stack, nn.GRU):  # type: ignore[misc]
+class GRU(_Stack, nn.GRU):
     """Stands in for `nn.GRU`."""
 
 
-class RNN(_Stack, nn.RNN):  # type: ignore[misc]
+class RNN(_Stack, nn.RNN):
     """Stands in for `nn.RNN`."""
 
 

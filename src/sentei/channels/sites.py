@@ -10,7 +10,7 @@ import dis
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -117,10 +117,11 @@ def find_caller(frames: list[FrameType]) -> Caller | None:
     """Find the first of `frames` (innermost first) that is a method of a module, written by the user."""
     for depth, frame in enumerate(frames):
         code = frame.f_code
-        if not code.co_argcount or not _is_users(frame.f_globals.get("__name__", "")):
+        if not code.co_argcount or not is_users(frame.f_globals):
             continue
         module = frame.f_locals.get(code.co_varnames[0])
-        method = _methods(type(module)).get(code) if isinstance(module, nn.Module) else None
+        cls: type = type(module)
+        method = _methods(cls).get(code) if isinstance(module, nn.Module) else None
         if module is None or method is None:
             continue
         table = _call_table(code)
@@ -144,8 +145,9 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _is_users(module_name: str) -> bool:
-    return module_name.partition(".")[0] not in _LIBRARIES
+def is_users(scope: Mapping[str, Any]) -> bool:
+    """Whether these globals are those of the user's code."""
+    return scope.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 @lru_cache(maxsize=1024)
@@ -155,7 +157,7 @@ def _methods(cls: type) -> dict[CodeType, str]:
     for name in sorted(dir(cls), key=lambda name: name != "forward"):
         member = inspect.getattr_static(cls, name)
         function = inspect.unwrap(member) if inspect.isfunction(member) else None
-        if inspect.isfunction(function) and _is_users(function.__globals__.get("__name__", "")):
+        if inspect.isfunction(function) and is_users(function.__globals__):
             found.setdefault(function.__code__, name)
     return found
 

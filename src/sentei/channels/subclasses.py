@@ -54,14 +54,14 @@ def vary(module: nn.Module, **changes: Any) -> None:
 def _subclass(base: type, variant: Variant) -> type:
     if variant == Variant():
         return base
-    parent = base
+    parent: Any = base
     if variant.drop_in:
         # Under a user's subclass of the layer, so that its `super().forward` reaches the drop-in.
         bases = (variant.drop_in,) if issubclass(variant.drop_in, base) else (base, variant.drop_in)
         parent = type(base.__name__, bases, {})
     members: dict[str, Any] = {name: wrap(getattr(parent, name), name) for name, wrap in variant.wrapped}
     if variant.replace or variant.after:
-        members["forward"] = _with_activations(members.get("forward", parent.forward), variant)  # type: ignore[attr-defined]
+        members["forward"] = _with_activations(members.get("forward") or parent.forward, variant)
         label = (variant.replace or base.__name__) + (f"+{variant.after}" if variant.after else "")
         members["_get_name"] = lambda self: label
     members["__reduce_ex__"] = lambda self, _: (_blank, (base, variant), self.__getstate__())

@@ -10,8 +10,8 @@ import numpy as np
 
 from sentei.atomic import write_atomically
 from sentei.cli import terminal
+from sentei.cli.feeds import Feed
 from sentei.cli.files import is_numpy
-from sentei.cli.nets import Feed
 from sentei.errors import SenteiError
 
 

@@ -232,8 +232,9 @@ class _Reader:
         if _is_number(cell):
             raise SenteiError(f"{place}: {cell[:40]!r} does not have the decimal mark of the other numbers")
         labels = [self._index(name) for name in self.layout.label]
-        way = "list the labels with --classes" if column in labels else "leave the column out with --drop"
-        raise SenteiError(f"{place}: {cell[:40]!r} is not a number: correct it, or {way}")
+        way = ", or leave the column out with --drop" if not (self.names and self.wanted.columns) else ""
+        way = ", or list the labels with --classes" if column in labels else way
+        raise SenteiError(f"{place}: {cell[:40]!r} is not a number: correct it{way}")
 
     def _place(self, line: int, column: int) -> str:
         name = self.names[column] if self.names else ""

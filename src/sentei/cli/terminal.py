@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
+
+from sentei.report import empty_table
 
 
 def show(*parts: RenderableType) -> None:
@@ -40,7 +41,7 @@ def working(text: str) -> Iterator[None]:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], numbers: Sequence[str] = ()) -> Table:
     """The columns in `numbers` are set to the right, and whole numbers get thousands separators."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim", border_style="dim")
+    result = empty_table()
     for heading in headings:
         right = heading in numbers
         result.add_column(heading, justify="right" if right else "left", no_wrap=right, overflow="fold")

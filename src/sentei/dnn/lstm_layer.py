@@ -257,11 +257,11 @@ class LSTMLayer:
 
     def initC(self, path: Path, inputs: Sequence[Shape], name: str = "lstm") -> None:
         """Write a folder of C for inputs of these shapes, tuned for `preferableTarget`."""
+        from sentei.targets.c import write_package
+
         net, (length, batch) = self.initHost(inputs), self._description.sizes(_shapes(inputs))
         example = {key: {"length": length, "batch": batch}[key] for key in net.graph.example}
-        Net(replace(net.graph, example=example), net.precision).export(
-            path, "c", name=name, target=self.preferableTarget
-        )
+        write_package(replace(net.graph, example=example), path, name=name, target=self.preferableTarget)
 
     def initONNX(self, path: Path, inputs: Sequence[Shape] | None = None) -> None:
         """Write an ONNX file, which is the way to CUDA, OpenVINO, CANN and WebNN."""

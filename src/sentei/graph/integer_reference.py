@@ -70,7 +70,7 @@ def recurrent_step(cell: Cell, x: np.ndarray, h: np.ndarray, c: np.ndarray | Non
         return z if limit is None else on_fixed("min", on_fixed("max", z, -limit), limit)
 
     def squash(activation: Activation, z: Fixed) -> Fixed:
-        return activate(on_fixed, activation, bounded(z, cell.clip))  # type: ignore[no-any-return]
+        return activate(on_fixed, activation, bounded(z, cell.clip))
 
     def total(part: int) -> Fixed:
         return product("x", x, part) + product("h", h, part)

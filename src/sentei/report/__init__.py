@@ -2,6 +2,6 @@
 
 from sentei.report.page import as_html, write_report
 from sentei.report.summary import Figure
-from sentei.report.table import as_table, as_text
+from sentei.report.table import as_table, as_text, empty_table
 
-__all__ = ["Figure", "as_html", "as_table", "as_text", "write_report"]
+__all__ = ["Figure", "as_html", "as_table", "as_text", "empty_table", "write_report"]

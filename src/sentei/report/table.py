@@ -13,9 +13,14 @@ from sentei.report.records import Run
 from sentei.report.summary import Figure
 
 
+def empty_table() -> Table:
+    """In the style that the commands share."""
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim", border_style="dim")
+
+
 def as_table(run: Run, figures: Iterable[Figure] = ()) -> Group:
     """For a `rich` console. Everything is wrapped in `Text`, since a name with brackets would be read as markup."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, header_style="dim", border_style="dim")
+    table = empty_table()
     table.add_column(overflow="fold")
     for heading, style in (("before", ""), ("after", "bold"), ("change", "")):
         table.add_column(heading, justify="right", style=style, no_wrap=True)

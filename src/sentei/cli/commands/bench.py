@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from sentei.cli import terminal
-from sentei.cli.nets import Feed, NetSource, checked, named_outputs
+from sentei.cli.feeds import Feed, checked, named_outputs
+from sentei.cli.nets import NetSource
 from sentei.errors import SenteiError
 from sentei.report.summary import duration, times
 from sentei.runtime import Net

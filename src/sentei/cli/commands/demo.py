@@ -10,8 +10,8 @@ from torch import Tensor, nn
 import sentei
 from sentei.cli import comparing, terminal
 from sentei.cli.comparing import ABOUT, MODEL, NET, REPORT
-from sentei.cli.files import protect, publish, scratch_in
 from sentei.cli.progress import search_progress, step_bar
+from sentei.cli.publishing import protect, publish, scratch_in
 
 UNITS = 96
 HELD_OUT = 360  # of the 1,797 digits, for validation, and as many again for the test

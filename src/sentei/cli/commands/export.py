@@ -6,8 +6,9 @@ from typing import Any
 
 from sentei import storage
 from sentei.cli import terminal
-from sentei.cli.files import protect
-from sentei.cli.nets import NetSource, sized
+from sentei.cli.feeds import sized
+from sentei.cli.nets import NetSource
+from sentei.cli.publishing import protect
 from sentei.errors import SenteiError
 
 

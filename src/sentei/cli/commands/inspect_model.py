@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import sentei
-from sentei.channels import GroupSummary, Inspection
+from sentei.channels import Inspection
 from sentei.channels.running import copy_model, repeatable, tensors_in
 from sentei.cli import tasks, terminal
+from sentei.cli.feeds import by_name, made_up
 from sentei.cli.files import read_arrays
-from sentei.cli.nets import by_name, made_up
 from sentei.cli.options import sizes
 from sentei.errors import SenteiError
 from sentei.shrinking.batches import BatchReader
@@ -45,13 +45,10 @@ def inspect_model(spec: str, weights: Path | None, files: list[str], shapes: lis
 
 
 def _show_groups(found: Inspection) -> None:
-    def name(group: GroupSummary) -> str:
-        return group.name + (f" (+{len(group.layers) - 1} coupled)" if len(group.layers) > 1 else "")
-
-    if free := [(name(g), g.channels, g.units, g.dead, g.params, g.macs) for g in found.groups if not g.pinned]:
+    if free := [(g.title, g.channels, g.units, g.dead, g.params, g.macs) for g in found.groups if not g.pinned]:
         headings = ("can be cut", "channels", "units", "dead", "parameters", "MACs")
         terminal.show("", terminal.table(headings, free, headings[1:]))
-    if pinned := [(name(g), g.channels, g.pinned) for g in found.groups if g.pinned]:
+    if pinned := [(g.title, g.channels, g.pinned) for g in found.groups if g.pinned]:
         terminal.show("", terminal.table(("must stay", "channels", "why"), pinned, ("channels",)))
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from sentei.cli import terminal
-from sentei.cli.nets import NetSource, checked
+from sentei.cli.feeds import checked
+from sentei.cli.nets import NetSource
 from sentei.codegen.index import evaluate
 from sentei.graph.cost import macs
 from sentei.graph.evaluate import bind_sizes

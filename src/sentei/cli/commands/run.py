@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from sentei.cli.answers import deliver
-from sentei.cli.files import is_numpy, protect
-from sentei.cli.nets import Feed, NetSource, by_name, named_outputs
+from sentei.cli.feeds import Feed, by_name, named_outputs
+from sentei.cli.files import is_numpy
+from sentei.cli.nets import NetSource
+from sentei.cli.publishing import protect
 from sentei.cli.spreadsheet import Layout
 from sentei.errors import SenteiError
 from sentei.graph.batching import find_batch

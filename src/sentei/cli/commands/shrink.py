@@ -11,8 +11,8 @@ import sentei
 from sentei.cli import comparing, tasks, terminal
 from sentei.cli.comparing import ABOUT, MODEL, NET, REPORT
 from sentei.cli.datasets import DataFiles
-from sentei.cli.files import protect, publish, scratch_in
 from sentei.cli.progress import search_progress
+from sentei.cli.publishing import protect, publish, scratch_in
 from sentei.errors import SenteiError
 from sentei.report import Figure
 from sentei.runtime import Names

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.export import Dim, ExportedProgram
 
+from sentei.channels.sites import is_users
 from sentei.interchange.torch_in.opaque import OpaqueLayers, tolist
 from sentei.interchange.torch_in.signature import Signature, flatten_result
 
@@ -53,10 +54,6 @@ class _Flat(nn.Module):
         return list(outputs.values())
 
 
-def _is_users(scope: Mapping[str, Any]) -> bool:
-    return scope.get("__name__", "").partition(".")[0] not in ("torch", "sentei")
-
-
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     original = getattr(owner, name)
@@ -76,7 +73,7 @@ def _watching(decisions: dict[Any, str]) -> Iterator[None]:
         outcome, frame = original(condition), sys._getframe(1)
         if frame.f_code is torch.SymInt.__bool__.__code__ and frame.f_back:
             frame = frame.f_back
-        if _is_users(frame.f_globals):
+        if is_users(frame.f_globals):
             held = condition.node.expr if outcome else ~condition.node.expr
             decisions.setdefault(held, f"{frame.f_code.co_qualname}, line {frame.f_lineno}")
         return outcome
@@ -99,7 +96,7 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
         for method in map(inspect.unwrap, methods)
         if inspect.isfunction(method)
     }
-    users = [scope for scope in scopes.values() if _is_users(scope) and "len" not in scope]
+    users = [scope for scope in scopes.values() if is_users(scope) and "len" not in scope]
     for scope in users:
         scope["len"] = _length
     try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from sentei.channels.running import copy_model, repeatable, require_eager
+from sentei.channels.running import copy_model, repeatable, require_eager, unwrapped
 from sentei.codegen import index
 from sentei.codegen.index import Index
 from sentei.errors import SenteiError, UnsupportedError
@@ -35,10 +35,8 @@ def read_torch(
     require_eager(model)
     if example_inputs is None:
         raise SenteiError("a PyTorch model needs example_inputs")
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or "_orig_mod" in model._modules:
-        model = next(model.children())
     with tracing, repeatable():
-        model = copy_model(model).cpu()
+        model = copy_model(unwrapped(model)).cpu()
         model.eval()
         return reroll(_Reader(model, Signature(model, example_inputs, constants), dynamic).read())
 
