@@ -23,8 +23,9 @@ from timing import micros, print_header, print_row
 from torch import nn
 
 import sentei
-from sentei.timing import PEERS, race_entrants
+from sentei.timing import race_entrants
 
+RIVALS = {"rival": 1, "rounded": 8}  # widths in multiples of this; the runtimes are quicker on whole vectors
 Blend = list[tuple[nn.Module, float]]  # models, and their weights in a geometric mean
 
 
@@ -40,15 +41,16 @@ class Contest:
         self.runner, self.rival = runner, tuned(runner, "Torch-Pruning", name, share)
 
     def model(self, side: str, keep: float, seed: int) -> nn.Module:
-        """`side` is "rival", or the cost that sentei minimises."""
+        """`side` is a key of `RIVALS`, or the cost that sentei minimises."""
         path = CACHE / "headline" / f"{self.task.name}-{side}-{self.steps}-{keep:.4f}-{seed}.pt"
         if not path.exists():
             original = self.task.original(seed)
-            if side == "rival":
+            if side in RIVALS:
                 job = replace(self.rival, keep=keep)
                 if self.share == SHORT:  # a short run's best rate depends on how deep the cut is
                     job = ranked(self.runner, [replace(job, rate=rate) for rate in rivals.RATES])[0]
-                model = rivals.torch_pruning(original, self.train, keep, self.steps, job.variant, job.rate, seed)
+                settings = (job.variant, job.rate, seed, RIVALS[side])
+                model = rivals.torch_pruning(original, self.train, keep, self.steps, *settings)
             else:
                 options = {"keep": keep, "cost": side, "steps": self.steps, "seed": seed, "progress": False}
                 model = sentei.shrink(original, self.train, self.val, **options).model
@@ -86,21 +88,23 @@ class Contest:
         parts = ((rung, 1 - share), (beyond, share))
         return [(model, weight / len(self.seeds)) for each, weight in parts for model in models(each)]
 
-    def host_seconds(self, ours: Blend, theirs: Blend) -> list[float]:
-        """The original on its best runtime, the rival and sentei, all in one race."""
-        entrants = {("original", 0, name): each for name, each in enter_all(self.task.original(), [self.x]).items()}
-        for i, (model, _) in enumerate(theirs):
-            entrants |= {("rival", i, name): each for name, each in enter_all(model, [self.x]).items() if name in PEERS}
-        for i, (model, _) in enumerate(ours):
-            entrants["sentei", i, ""] = enter_net(sentei.compile(model, (self.x,)), [self.x])
+    def host_seconds(self, sides: dict[str, Blend]) -> dict[str, float]:
+        """Each side on its quickest runtime, all in one race."""
+        entrants = {}
+        for side, blend in sides.items():
+            for i, (model, _) in enumerate(blend):
+                if side == "sentei":
+                    runtimes = {side: enter_net(sentei.compile(model, (self.x,)), [self.x])}
+                else:
+                    runtimes = enter_all(model, [self.x])
+                entrants |= {(side, i, name): each for name, each in runtimes.items()}
         with torch.no_grad():
             times = race_entrants(entrants)
 
         def best(side: str, i: int) -> float:
             return min(seconds for key, seconds in times.items() if key[:2] == (side, i))
 
-        sides = {"original": [(None, 1.0)], "rival": theirs, "sentei": ours}
-        return [math.prod(best(side, i) ** w for i, (_, w) in enumerate(blend)) for side, blend in sides.items()]
+        return {side: math.prod(best(side, i) ** w for i, (_, w) in enumerate(blend)) for side, blend in sides.items()}
 
     def rival_on_m4(self, model: nn.Module) -> tuple[int, int]:
         """Its fewest cycles, and its least flash, under any of the flags."""
@@ -119,13 +123,17 @@ def blended(blend: Blend, figures: Callable[[nn.Module], tuple[int, ...]]) -> li
     return [math.prod(column) for column in zip(*rows, strict=True)]
 
 
-def host_row(contest: Contest, theirs: Blend) -> tuple[list[str], list[float]]:
-    original, rival, ours = contest.host_seconds(contest.within_a_point("host", contest.float_accuracy), theirs)
+def host_row(contest: Contest) -> tuple[list[str], list[float]]:
+    sides = {side: contest.within_a_point(side, contest.float_accuracy) for side in RIVALS}
+    sides["sentei"] = contest.within_a_point("host", contest.float_accuracy)
+    times = contest.host_seconds(sides | {"original": [(contest.task.original(), 1.0)]})
+    ours, original = times.pop("sentei"), times["original"]
+    rival = min(times.values())  # pruning can make a runtime slower, and then a user would keep the original
     return [micros(seconds) for seconds in (original, rival, ours)], [original / ours, rival / ours]
 
 
-def m4_row(contest: Contest, theirs: Blend) -> tuple[list[str], list[float]]:
-    rival = blended(theirs, contest.rival_on_m4)
+def m4_row(contest: Contest) -> tuple[list[str], list[float]]:
+    rival = blended(contest.within_a_point("rival", contest.float_accuracy), contest.rival_on_m4)
     floats = blended(contest.within_a_point("cortex-m4", contest.float_accuracy), contest.sentei_on_m4)
     integers = blended(
         contest.within_a_point("cortex-m4", contest.int8_accuracy), partial(contest.sentei_on_m4, int8=True)
@@ -164,8 +172,7 @@ def main() -> None:
             print_header(["task", *columns])
             ratios = []
             for name in options.tasks:
-                contest = Contest(name, share, range(options.seeds), runner)
-                cells, gains = row(contest, contest.within_a_point("rival", contest.float_accuracy))
+                cells, gains = row(Contest(name, share, range(options.seeds), runner))
                 print_row([name, *cells, *(f"{gain:.1f}×" for gain in gains)])
                 ratios.append(gains)
             means = [f"**{geometric_mean(column):.1f}×**" for column in zip(*ratios, strict=True)]

@@ -25,12 +25,21 @@ def variants(task: Task) -> list[str]:
 
 
 def torch_pruning(
-    original: nn.Module, train: Pair, keep: float, steps: int, variant: str, rate: float, seed: int = 0
+    original: nn.Module,
+    train: Pair,
+    keep: float,
+    steps: int,
+    variant: str,
+    rate: float,
+    seed: int = 0,
+    multiple: int = 1,
 ) -> nn.Module:
-    """The original, pruned to at most `keep` of its parameters and fine-tuned."""
+    """The original, pruned to at most `keep` of its parameters in widths of a `multiple`, and fine-tuned."""
 
     def pruned(ratio: float) -> nn.Module:
-        return _prune_lstm(original, ratio) if variant == "by hand" else _prune(original, train, ratio, variant)
+        if variant == "by hand":
+            return _prune_lstm(original, ratio, multiple)
+        return _prune(original, train, ratio, variant, multiple)
 
     return fit(_largest(pruned, keep * count_parameters(original)), train, steps, rate, seed)
 
@@ -57,7 +66,7 @@ def _largest(make: Callable[[float], nn.Module], parameters: float) -> nn.Module
     return max(fitting, key=count_parameters) if fitting else min(tried, key=count_parameters)
 
 
-def _prune(original: nn.Module, train: Pair, ratio: float, variant: str) -> nn.Module:
+def _prune(original: nn.Module, train: Pair, ratio: float, variant: str, multiple: int) -> nn.Module:
     model, (x, y) = copy.deepcopy(original).eval(), train
     importance, scope = variant.split("/")
     pruner = tp.pruner.BasePruner(
@@ -66,6 +75,7 @@ def _prune(original: nn.Module, train: Pair, ratio: float, variant: str) -> nn.M
         IMPORTANCES[importance](),
         global_pruning=scope == "global",
         pruning_ratio=ratio,
+        round_to=multiple if multiple > 1 else None,
         ignored_layers=[model.head],
     )
     if importance == "taylor":
@@ -75,12 +85,12 @@ def _prune(original: nn.Module, train: Pair, ratio: float, variant: str) -> nn.M
     return model
 
 
-def _prune_lstm(original: RowLSTM, ratio: float) -> RowLSTM:
+def _prune_lstm(original: RowLSTM, ratio: float, multiple: int) -> RowLSTM:
     """Group magnitude: a unit's gate rows, its recurrent column and its column of the head."""
     old, width = original.state_dict(), original.lstm.hidden_size
     rows = torch.cat([old["lstm.weight_ih_l0"], old["lstm.weight_hh_l0"]], 1).square().sum(1).view(4, width).sum(0)
     norms = rows + old["lstm.weight_hh_l0"].square().sum(0) + old["head.weight"].square().sum(0)
-    units = norms.topk(max(round(width * (1 - ratio)), 1)).indices.sort().values
+    units = norms.topk(max(round(width * (1 - ratio) / multiple), 1) * multiple).indices.sort().values
     gates = torch.cat([units + gate * width for gate in range(4)])
     new = {name: tensor[gates] if name.startswith("lstm") else tensor for name, tensor in old.items()}
     for name in ("lstm.weight_hh_l0", "head.weight"):
