@@ -70,7 +70,8 @@ _FOUR = Scheme(  # and 2 and -2; along both axes these would round too coarsely
 )
 
 
-_CHOICES = {(3,): [(_FOUR,)], (3, 3): [(_TWO, _TWO), (_TWO, _FOUR)]}  # by the shape of the kernel
+# By the shape of the kernel.
+_CHOICES: dict[tuple[int, ...], list[Sequence[Scheme]]] = {(3,): [[_FOUR]], (3, 3): [[_TWO, _TWO], [_TWO, _FOUR]]}
 
 
 class _Tiling(NamedTuple):
@@ -169,7 +170,8 @@ class Convolution:
         """Each vector of channels of each tile in a block: the tile's number there, and its first coordinates."""
         b = self.b
         with b.loop(count, "tile") as tile:
-            rest, corner = first + tile, []
+            rest = first + tile
+            corner: list[Index] = []
             for axis in reversed(self.axes):
                 above = b.let("above", rest // axis.tiles)
                 corner.insert(0, b.let("start", axis.start(b.let("place", rest - above * axis.tiles))))
