@@ -14,22 +14,26 @@ from sentei.targets.host.entry import LONGEST_AXIS
 def as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     """Floats of any width, and integers that fit, are converted. Kinds are never changed: that would hide a mistake."""
     try:
-        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        array = given.numpy(force=True) if hasattr(given, "detach") else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SenteiError(f"input {name!r} is not an array: {error}") from error
-    kind = array.dtype.kind.replace("u", "i")
-    literal = kind == "i" and dtype.kind == "f" and isinstance(given, list | tuple | int)  # as in [[0, 1]]
-    if kind != dtype.kind and not literal:
-        raise SenteiError(f"input {name!r} has dtype {array.dtype}, but the model takes {dtype}")
-    if max(array.shape, default=0) > LONGEST_AXIS:
+    if not 0 < array.size <= LONGEST_AXIS and max(array.shape) > LONGEST_AXIS:
         raise SenteiError(f"input {name!r} has shape {list(array.shape)}, but an axis holds at most {LONGEST_AXIS}")
+    if array.dtype is not dtype:
+        _check_conversion(name, array, dtype, literal=not hasattr(given, "shape"))
+    # Even an explicit "<" for the native byte order shows in the buffer's format.
+    return array.astype(dtype, order="C", copy=array.dtype.byteorder not in "=|" or not array.flags.aligned)
+
+
+def _check_conversion(name: str, array: np.ndarray, dtype: np.dtype, literal: bool) -> None:
+    """A `literal` such as [[0, 1]] may stand for floats."""
+    kind = array.dtype.kind.replace("u", "i")
+    if kind != dtype.kind and not (literal and kind == "i" and dtype.kind == "f"):
+        raise SenteiError(f"input {name!r} has dtype {array.dtype}, but the model takes {dtype}")
     if dtype.kind == "i" and array.size and not np.can_cast(array.dtype, dtype):
         limits = np.iinfo(dtype)
         if array.min() < limits.min or array.max() > limits.max:
             raise SenteiError(f"input {name!r} has values that do not fit the model's {dtype}")
-    if array.dtype.byteorder == "=" or array.dtype.byteorder == "|":
-        return np.require(array, dtype, ("C", "A"))
-    return array.astype(dtype, order="C")  # even an explicit "<" shows in the buffer's format
 
 
 def _leaves(name: str, given: Any, names: Sequence[str]) -> dict[str, Any]:
@@ -57,15 +61,25 @@ def _holds_arrays(given: Any) -> bool:
     return any(hasattr(item, "shape") or _holds_arrays(item) for item in items)
 
 
-def arrays_for(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
-    """Inputs given by position or by name, checked and in the graph's order."""
-    names = list(graph.inputs)
+def converted(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
+    """Inputs given by position or by name, in the graph's order and dtypes. Their shapes are not checked."""
+    if named or len(args) != len(graph.inputs) or not all([hasattr(given, "shape") for given in args]):
+        args = _in_order(list(graph.inputs), args, named)
+    return [as_array(name, given, x.dtype) for (name, x), given in zip(graph.inputs.items(), args, strict=True)]
+
+
+def _in_order(names: list[str], args: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     args, named = _unnest(names, args, named)
     given = dict(zip(names, args, strict=False))
     if len(args) > len(names) or set(named) != set(names) - set(given):
         got = ", ".join([f"{len(args)} by position", *map(repr, named)])
         raise SenteiError(f"the model takes the inputs {', '.join(map(repr, names))}, but got {got}")
     given.update(named)
-    arrays = [as_array(name, given[name], value.dtype) for name, value in graph.inputs.items()]
+    return [given[name] for name in names]
+
+
+def arrays_for(graph: Graph, args: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
+    """The `converted` inputs, once their shapes are known to suit the graph."""
+    arrays = converted(graph, args, named)
     bind_sizes(graph, [array.shape for array in arrays])
     return arrays

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from sentei.codegen.ir import Buffer, Program
 from sentei.codegen.llvm import print_program
 from sentei.errors import SenteiError
 from sentei.graph.batching import find_batch
+from sentei.graph.evaluate import bind_sizes
 from sentei.graph.ir import Graph
 from sentei.graph.schedule import schedule
 from sentei.targets.host import cpython
-from sentei.targets.host.arguments import arrays_for
+from sentei.targets.host.arguments import converted
 from sentei.targets.host.entry import Entry
 from sentei.targets.host.processor import Processor, this_processor
 
@@ -39,8 +41,8 @@ class Executable:
             context = (otherwise, SenteiError, *faults, engine, weights)
             return cpython.builtin(engine.get_function_address("entry"), context)
 
-        strict = function(_disagree)
-        self.call = function(lambda *args, **named: strict(*arrays_for(graph, args, named)))
+        strict = function(partial(_explain, graph))
+        self.call = function(lambda *args, **named: strict(*converted(graph, args, named)))
 
 
 def print_module(graph: Graph, processor: Processor, *, bare: bool = False) -> tuple[str, np.ndarray, list[str]]:
@@ -53,7 +55,9 @@ def print_module(graph: Graph, processor: Processor, *, bare: bool = False) -> t
     return "\n".join([*declarations.values(), run, entry]), weights, program.faults
 
 
-def _disagree(*arrays: np.ndarray) -> None:
+def _explain(graph: Graph, *arrays: np.ndarray) -> None:
+    """Say why the compiled code rejected these shapes."""
+    bind_sizes(graph, [x.shape for x in arrays])
     raise RuntimeError(
         f"compiled code rejected inputs that passed their checks: {[(x.dtype, x.shape) for x in arrays]}"
     )
