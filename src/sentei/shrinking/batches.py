@@ -118,7 +118,7 @@ class BatchReader:
             if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
                 leaf = torch.from_numpy(np.array(leaf))
             if isinstance(leaf, PackedSequence):
-                return leaf.to(device=self.device, dtype=self.dtype)
+                return leaf.to(device=self.device, dtype=self.dtype)  # type: ignore[call-arg]
             if isinstance(leaf, Tensor):
                 return leaf.detach().to(self.device, self.dtype if leaf.is_floating_point() else None)
             return leaf
