@@ -122,7 +122,7 @@ def measure(prepare: Callable[[int], Work], scale: int) -> tuple[float, float]:
     answer = multiprocessing.SimpleQueue()
 
     def peak() -> float:
-        return max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) / 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     def child() -> None:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
@@ -155,9 +155,8 @@ def main() -> None:
         if only in name:
             (usual, memory), (large, more) = (measure(prepare, scale) for scale in (1, 10))
             other = f"{peer[0]}: " + "; ".join(f"{measure(peer[1], s)[0]:.3f}" for s in (1, 10)) if peer else ""
-            print_row(
-                [name, f"{usual:.3f}", f"{large:.3f}", f"{large / usual:.1f}", f"{memory:.0f}", f"{more:.0f}", other]
-            )
+            added = ["", ""] if name.startswith("`") else [f"{memory:.0f}", f"{more:.0f}"]  # a command's is not ours
+            print_row([name, f"{usual:.3f}", f"{large:.3f}", f"{large / usual:.1f}", *added, other])
 
 
 if __name__ == "__main__":
