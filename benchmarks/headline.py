@@ -1,6 +1,6 @@
 """From a trained model to a deployed one within a point of its test accuracy: sentei against today's tools.
 
-The rival prunes with Torch-Pruning, and runs on the fastest of ONNX Runtime, OpenCV and OpenVINO, or as C from
+The rival prunes with Torch-Pruning, and runs on the fastest of ONNX Runtime, OpenCV, OpenVINO and PyTorch, or as C from
 emx-onnx-cgen. Each side walks a ladder of sizes, every run with the same steps, to the two rungs on either side of one
 point. Their figures are interpolated. Models are kept in the cache folder; empty it after changing sentei.
 """
