@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from sentei import SenteiError, adapt, restore
+from sentei import SenteiError, adapt, prune, restore
 from sentei.adaptation import apply_edits, find_edits, list_edits
 from sentei.channels.activations import activate
 
@@ -262,3 +262,26 @@ def test_no_rule_is_put_where_gradient_checkpointing_would_lose_it():
 def test_bad_arguments_are_named(inputs, options, message):
     with pytest.raises(SenteiError, match=message):
         adapt(Bare(), inputs, **options)
+
+
+def test_a_replaced_module_still_works_in_place():
+    class Careless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.act, self.b = nn.Linear(4, 8), nn.SiLU(inplace=True), nn.Linear(8, 3)
+
+        def forward(self, x):
+            h = self.a(x)
+            self.act(h)
+            return self.b(h)
+
+    torch.manual_seed(0)
+    model, x = Careless(), torch.randn(16, 4)
+    adapted = adapt(model, x, edits=("replace",))
+    h = adapted.a(x)
+    assert not torch.equal(adapted.act(h.clone()), model.act(h.clone()))
+    assert_close(adapted(x), adapted.b(adapted.act(h.clone())))
+    adapted(x).sum().backward()
+    with torch.no_grad():
+        adapted.a.weight[:3] = 0
+    assert prune(adapted, x).a.out_features == 5

@@ -28,12 +28,18 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "selu": F.selu,
     "softplus": F.softplus,
 }
+_NEVER_IN_PLACE = {"tanh", "sigmoid", "gelu", "gelu_tanh", "softplus"}
 
 
-def activate(activation: str, x: Tensor) -> Tensor:
+def activate(activation: str, x: Tensor, in_place: bool = False) -> Tensor:
     """Apply an edit's activation. What runs under this frame is not the user's code, so it has no call site."""
     name, *numbers = activation.split(" ")
-    return ACTIVATIONS[name](x, *[float(number) for number in numbers])
+    function, arguments = ACTIVATIONS[name], [float(number) for number in numbers]
+    if not in_place or name == "identity":
+        return function(x, *arguments)
+    if name in _NEVER_IN_PLACE:
+        return x.copy_(function(x.clone(), *arguments))
+    return function(x, *arguments, inplace=True)  # unlike a copy, this lets `prune` see that a channel is constant
 
 
 def check_activations(*activations: str | None) -> None:

@@ -60,8 +60,7 @@ class Change:
         op = func.__name__
         if self.replace:
             x = args[0] if args else kwargs["input"]
-            in_place = self.replace != "identity" and (op.endswith("_") or kwargs.get("inplace"))
-            result = x.copy_(activate(self.replace, x.clone())) if in_place else activate(self.replace, x)
+            result = activate(self.replace, x, op.endswith("_") or bool(kwargs.get("inplace")))
         else:
             positional, keywords = list(args), dict(kwargs)
             for key, value in self.arguments.items():

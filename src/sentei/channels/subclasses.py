@@ -77,7 +77,11 @@ def _with_activations(inner: Callable, variant: Variant) -> Callable:
 
     @functools.wraps(inner)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = activate(instead, *args, *kwargs.values()) if instead else inner(self, *args, **kwargs)
+        if instead:
+            (x,) = *args, *kwargs.values()
+            result = activate(instead, x, getattr(self, "inplace", False))
+        else:
+            result = inner(self, *args, **kwargs)
         return activate(after, result) if after else result
 
     return forward
