@@ -89,6 +89,14 @@ def test_allocation_prefers_cheap_losses_and_fills_whole_vectors():
     assert allocate(np.array([32, 32]), losses, lambda widths: widths.sum(1), 0).tolist() == [1, 1]
 
 
+@pytest.mark.parametrize(("affordable", "kept"), [(48, 48), (49, 48), (50, 48), (55, 55), (56, 56)])
+def test_allocation_leaves_out_a_vector_that_would_be_nearly_empty(affordable, kept):
+    def cost(widths):  # as of a recurrent product
+        return (np.ceil(widths / 8) * widths).sum(1)
+
+    assert allocate(np.array([96]), [np.ones(95)], cost, cost(np.array([[affordable]]))[0]).tolist() == [kept]
+
+
 def test_soap_beats_adam_on_a_badly_conditioned_problem():
     def final_loss(make_step, rate):
         torch.manual_seed(0)

@@ -22,7 +22,7 @@ class Batch:
     kwargs: dict[str, Any]
     targets: Any  # None where the data has none
     samples: int
-    rows: Tensor | None = None  # where its samples lie, if the data is arrays
+    rows: Tensor | None = None  # where its samples lie, if the data can be read by row
 
     def feed(self, model: nn.Module) -> Any:
         """The model's outputs. It gets copies, since a `forward` may write into its arguments."""

@@ -48,6 +48,10 @@ class Source:
             raise SenteiError(
                 f"{name} must be a DataLoader, a Dataset or an (inputs, targets) pair, not {type(data).__name__}"
             )
+        # The samples that `at` can read, and how many of them make a step.
+        self.addressable, self.batch_size = self.rows, BATCH
+        if _is_plain_loader(data) and data.collate_fn is default_collate:  # another may reorder the samples
+            self.addressable, self.batch_size = len(data.dataset), data.batch_size
 
     def steps_per_epoch(self) -> int | None:
         if self.rows is not None:
@@ -87,14 +91,28 @@ class Source:
         )
         return epochs() if shuffled else itertools.islice(epochs(), rank, None, world)
 
+    def some_rows(self, most: int) -> Tensor:
+        """A random choice among the `addressable` samples, in ascending order."""
+        assert self.addressable is not None
+        return next(_order(self.addressable, min(most, self.addressable), torch.default_generator)).unique()
+
+    def at(self, batches: Iterable[Tensor], size: int) -> Iterator[Batch]:
+        """The samples in these rows. Those of unequal shapes are regrouped, in batches of up to `size`."""
+        pairs: Iterable[tuple[Any, Tensor]]
+        if self.is_arrays:
+            pairs = ((_take(self.data, rows), rows) for rows in batches)
+        elif isinstance(self.data, DataLoader):
+            asked, batches = itertools.tee(batches)
+            pairs = zip(_like(self.data, batch_sampler=(rows.tolist() for rows in asked)), batches, strict=True)
+        else:
+            sample = self.data.__getitem__ if isinstance(self.data, Dataset) else partial(_take, self.data)
+            pairs = _collate_by_shape(((sample(row), row) for rows in batches for row in rows.tolist()), size)
+        return itertools.starmap(self.reader.read, pairs)
+
     def _read(self, size: int, shuffle: bool, seed: int) -> Iterator[Batch]:
         if self.rows is not None:
-            batches = _order(self.rows, size, torch.Generator().manual_seed(seed) if shuffle else None)
-            if self.is_arrays:
-                return (self.reader.read(_take(self.data, rows), rows) for rows in batches)
-            sample = self.data.__getitem__ if isinstance(self.data, Dataset) else partial(_take, self.data)
-            raw = _collate_by_shape((sample(row) for rows in batches for row in rows.tolist()), size)
-        elif isinstance(self.data, IterableDataset):
+            return self.at(_order(self.rows, size, torch.Generator().manual_seed(seed) if shuffle else None), size)
+        if isinstance(self.data, IterableDataset):
             raw = _collate_by_shape(self.data, size)
         elif shuffle and isinstance(self.data, list):
             raw = (self.data[index] for index in torch.randperm(len(self.data)).tolist())
@@ -129,14 +147,23 @@ def _read_loader(loader: Any, seed: int) -> Iterator[Any]:
             generator.set_state(state)
 
 
+def _is_plain_loader(loader: Any) -> bool:
+    """Whether it batches every sample once, in order or shuffled."""
+    if type(loader) is not DataLoader or type(loader.sampler) not in (SequentialSampler, RandomSampler):
+        return False
+    return loader.batch_size is not None and len(loader) > 0 and len(loader.sampler) == len(loader.dataset)  # type: ignore[arg-type]
+
+
+def _like(loader: DataLoader[Any], **order: Any) -> DataLoader[Any]:
+    names = ("num_workers", "collate_fn", "pin_memory", "worker_init_fn", "multiprocessing_context")
+    return DataLoader(loader.dataset, **order, **{name: getattr(loader, name) for name in names})
+
+
 def _with_shuffling(loader: Any) -> Any:
     """A round may read only the start of the data, which would be one class if the data is sorted."""
-    if type(loader) is not DataLoader or type(loader.sampler) is not SequentialSampler or loader.batch_sampler is None:
-        return loader
-    if loader.batch_size is None or not len(loader):
-        return loader
-    names = ("batch_size", "num_workers", "collate_fn", "drop_last", "worker_init_fn", "multiprocessing_context")
-    return DataLoader(loader.dataset, shuffle=True, **{name: getattr(loader, name) for name in names})
+    if _is_plain_loader(loader) and type(loader.sampler) is SequentialSampler:
+        return _like(loader, shuffle=True, batch_size=loader.batch_size, drop_last=loader.drop_last)
+    return loader
 
 
 def _is_one_sample(item: Any) -> bool:

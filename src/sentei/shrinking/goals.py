@@ -9,6 +9,8 @@ from sentei.report.records import Goal
 from sentei.shrinking.metrics import Estimate
 
 CONFIDENCE = 1.645  # standard errors: one-sided 95%
+# A search tries about three candidates close to the limit, and keeps the luckiest. They share the 5% (Bonferroni).
+MARGIN = 2.128
 
 
 def read_goal(
@@ -43,7 +45,7 @@ class Bar:
 
     def margin(self, score: Estimate) -> float:
         """The room to leave. It never exceeds the allowed drop, so a model as good as the baseline passes."""
-        return min(CONFIDENCE * score.error(self.reference), self.allowed)
+        return min(MARGIN * score.error(self.reference), self.allowed)
 
     def clears(self, score: float, margin: float = 0.0) -> bool:
         if not math.isfinite(score):

@@ -81,6 +81,14 @@ class Objective:
             )
         return targets.long().flatten() if self.kind == "classes" else targets.to(output.dtype).reshape(output.shape)
 
+    def doubts(self, output: Tensor) -> Tensor:
+        """[samples]: from 0 where the first choice of class is far ahead of the second, to 1 where they are level."""
+        logits = self.logits(output)
+        if self.kind == "classes":
+            best = logits.topk(min(2, logits.shape[1]))[0]
+            logits = best[:, 0] - best[:, -1]
+        return (1 / (1 + logits.abs())).reshape(len(output), -1).mean(1)
+
     def task_loss(self, outputs: Any, targets: Any) -> Tensor:
         """The user's loss, or cross-entropy, binary cross-entropy or mean squared error."""
         if self.user_loss is not None:

@@ -58,7 +58,7 @@ class Problem:
         with seeded(seed, self.device):
             first = itertools.islice(self.sound(self.train.once(4, shuffle=True)), 4)
             self.example = max(first, key=lambda batch: batch.samples > 1)  # BatchNorm cannot train on one
-            self._output_bytes = _bytes(self._first_outputs(self.example)) // self.example.samples
+            self.output_bytes = _bytes(self._first_outputs(self.example)) // self.example.samples
             seen = self._look_at(self.sound(self.train.once(16, shuffle=True)))
             self.objective = read_objective(seen, loss, wanted)
             # The training data may lack the labels that the validation data has.
@@ -72,7 +72,7 @@ class Problem:
 
     def _look_at(self, batches: Iterator[Batch]) -> list[tuple[Any, Any]]:
         """The original's outputs and the targets, for enough samples to tell what the task is."""
-        wanted = min(FIRST_SAMPLES, SAMPLE_BYTES // max(self._output_bytes, 1))
+        wanted = min(FIRST_SAMPLES, SAMPLE_BYTES // max(self.output_bytes, 1))
         return [(self._first_outputs(batch), batch.targets) for batch in self._take(batches, wanted)]
 
     def _take(self, batches: Iterator[Batch], samples: int) -> list[Batch]:
@@ -82,7 +82,7 @@ class Problem:
         for batch in batches:
             taken.append(batch)
             samples -= batch.samples
-            held += _bytes((batch.args, batch.kwargs, batch.targets)) + batch.samples * self._output_bytes
+            held += _bytes((batch.args, batch.kwargs, batch.targets)) + batch.samples * self.output_bytes
             if len(taken) > 1 and (samples <= 0 or held >= SAMPLE_BYTES or len(taken) == SAMPLE_BATCHES):
                 break
         return taken
@@ -98,21 +98,6 @@ class Problem:
     def taught(self, batch: Batch) -> Any:
         """The original's outputs."""
         return batch.feed(self.original)
-
-    @cached_property
-    def answers(self) -> Tensor | None:
-        """The original's output for every training sample, where that is one small table. Running it costs more than
-        training a model of a tenth of its size."""
-        output, rows = self.taught(self.example), self.train.rows or 0
-        if not self.train.is_arrays or not isinstance(output, Tensor) or rows * self._output_bytes > SAMPLE_BYTES:
-            return None
-        parts = []
-        with seeded(self.seed, self.device):
-            for batch in self.train.once(self.batch_size):
-                parts.append(self.taught(batch))
-                if parts[-1].shape != (batch.samples, *output.shape[1:]):
-                    return None
-        return torch.cat(parts)
 
     def sound(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Skip training batches whose inputs give the original NaN: one would spoil BatchNorm's statistics for good."""

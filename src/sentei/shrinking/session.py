@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from sentei.shrinking.batches import Batch
 from sentei.shrinking.checkpoint import Checkpoint, revive, snapshot
 from sentei.shrinking.goals import Bar
 from sentei.shrinking.isolation import seeded
+from sentei.shrinking.lessons import Lessons
 from sentei.shrinking.problem import Problem, working_copy
 from sentei.shrinking.ranks import Ranks
 from sentei.shrinking.rates import find_rate
@@ -69,6 +71,10 @@ class Session:
     def left(self) -> int:
         return self.budget - self.spent
 
+    @cached_property
+    def lessons(self) -> Lessons:
+        return Lessons(self.problem, self.budget * self.ranks.world)
+
     def cut(self, model: nn.Module, cost: float) -> nn.Module:
         """A copy that costs at most `cost`, by reconstruction. It spends no steps."""
 
@@ -103,8 +109,7 @@ class Session:
         def loss(outputs: object, batch: Batch) -> torch.Tensor:
             if problem.objective.labelled and not training.distil:
                 return problem.objective.task_loss(outputs, batch.targets)
-            answers = problem.answers if self.budget > (problem.train.steps_per_epoch() or 0) else None
-            taught = problem.taught(batch) if answers is None else answers[batch.rows]
+            taught = self.lessons.taught(batch) if training.distil else problem.taught(batch)
             return problem.objective.loss(outputs, batch.targets, taught)
 
         def run(count: int, rate: float, seed: int, stop: Callable[[float], bool] | None = None) -> float:
@@ -117,7 +122,8 @@ class Session:
 
             model.load_state_dict(start)
             with seeded(seed + self.ranks.rank, problem.device):
-                batches = problem.sound(problem.train.forever(self.ranks.rank, self.ranks.world))
+                source = self.lessons.batches if training.distil else problem.train.forever
+                batches = problem.sound(source(self.ranks.rank, self.ranks.world))
                 finite = run_steps(model, batches, count, loss, training, rate, self.ranks, problem.frozen, after_step)
             return self.ranks.decide(lambda: held(model)) if finite else math.inf
 

@@ -1,0 +1,81 @@
+"""What a cut model trains on: the samples that teach most, and the original's answers to them.
+
+A sample that the original classifies by a wide margin gives the cut model almost no gradient. Drawing mostly the
+others is worth about twice the steps. The choice depends on the inputs alone, so it does not bias the labels.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sentei.shrinking.batches import Batch
+from sentei.shrinking.isolation import seeded
+from sentei.shrinking.objective import main_output
+from sentei.shrinking.problem import SAMPLE_BYTES, Problem
+
+EASIEST = 0.035  # the chance that an epoch includes the easiest sample; the hardest is always in
+POOL = 3  # samples looked at for each that is trained on: the mean chance is about a third
+
+
+class Lessons:
+    """Made by one pass of the original over as much of the data as `steps` steps can draw on."""
+
+    def __init__(self, problem: Problem, steps: int) -> None:
+        self.problem = problem
+        self.pool = torch.empty(0, dtype=torch.int64)  # rows of the data, ascending
+        self.chances: Tensor | None = None  # for each of them
+        self.answers: Tensor | None = None  # too, where that is one small table
+        train, objective = problem.train, problem.objective
+        if train.addressable is None:
+            return
+        wanted = steps * train.batch_size
+        choosing = objective.kind != "values" and objective.user_loss is None
+        if choosing or (train.is_arrays and wanted > train.addressable):
+            with seeded(problem.seed, problem.device):
+                self.pool = train.some_rows(POOL * wanted)
+                self._look(choosing)
+
+    def batches(self, rank: int, world: int) -> Iterator[Batch]:
+        """Training batches without end. Each process must have seeded torch differently."""
+        train = self.problem.train
+        return train.forever(rank, world) if self.chances is None else train.at(self._draws(), train.batch_size)
+
+    def taught(self, batch: Batch) -> Any:
+        """The original's outputs for one of `batches`."""
+        return self.problem.taught(batch) if self.answers is None else self.answers[self._places(batch)]
+
+    def _places(self, batch: Batch) -> Tensor:
+        assert batch.rows is not None
+        return torch.searchsorted(self.pool, batch.rows)
+
+    def _look(self, choosing: bool) -> None:
+        problem = self.problem
+        size = problem.batch_size if problem.train.rows else problem.train.batch_size
+        doubts = torch.zeros(len(self.pool))
+        answers: list[Tensor] = []
+        # Other data may be augmented afresh each time that it is read.
+        keeping = problem.train.is_arrays and len(self.pool) * problem.output_bytes <= SAMPLE_BYTES
+        for batch in problem.train.at(self.pool.split(size), size):
+            outputs = problem.taught(batch)
+            output, places = main_output(outputs), self._places(batch)
+            if output.shape[:1] != places.shape:  # its rows are not the samples
+                return
+            if choosing:
+                doubts[places] = problem.objective.doubts(output).nan_to_num().float().cpu()
+            if keeping := keeping and outputs is output and (not answers or answers[0].shape[1:] == output.shape[1:]):
+                answers.append(output)
+        self.answers = torch.cat(answers) if keeping else None
+        if choosing:
+            # By rank, so that the scale of the outputs does not matter. Equals share the highest of their ranks.
+            ranks = torch.searchsorted(doubts.sort()[0], doubts, right=True) / len(doubts)
+            self.chances = EASIEST + (1 - EASIEST) * ranks.square()
+
+    def _draws(self) -> Iterator[Tensor]:
+        assert self.chances is not None
+        size, waiting = min(self.problem.train.batch_size, len(self.pool)), self.pool[:0]
+        while True:
+            epoch = self.pool[torch.rand(len(self.pool)) < self.chances]
+            *whole, waiting = torch.cat([waiting, epoch[torch.randperm(len(epoch))]]).split(size)
+            yield from whole
