@@ -17,6 +17,12 @@ CASES = {
     "1-D, fixed": ((N, 48, 66), lambda x: conv(x, 57, 3)),
     "1-D, pooled": ((N, 48, T), lambda x: ops.pool(conv(x, 48, 3, pad=2), "max", (2,), stride=(2,))),
     "2-D": ((N, 19, 5, T), lambda x: conv(x, 33, 3, 3, pad=1)),
+    "1-D, fixed and dilated": ((N, 48, 59), lambda x: conv(x, 48, 3, pad=3, dilation=[3]) + x),
+    "2-D, a small image": ((N, 32, 7, 7), lambda x: conv(x, 32, 3, 3, pad=1) + x),
+    "2-D, fixed and pooled": (
+        (N, 32, 7, 11),
+        lambda x: ops.pool(conv(x, 32, 3, 3, pad=1), "max", (2, 2), stride=(2, 2)),
+    ),
     "2-D, dilated": ((N, 32, 8, T), lambda x: conv(x, 32, 3, 3, pad=2, dilation=[2, 2])),
     "2-D, pooled": ((N, 32, 7, T), lambda x: ops.pool(relu(conv(x, 32, 3, 3, pad=2)), "sum", (2, 2), stride=(2, 2))),
 }

@@ -95,13 +95,18 @@ class Writer:
         return self.value(f"icmp sgt i64 {self.index(index)}, 0")
 
     @contextmanager
+    def _scope(self) -> Iterator[None]:
+        outer, self.known = self.known, dict(self.known)
+        yield
+        self.known = outer
+
+    @contextmanager
     def when(self, condition: str) -> Iterator[None]:
         body, after = self.name(), self.name()
         self.do(f"br i1 {condition}, label {body}, label {after}")
         self.start(body)
-        outer, self.known = self.known, dict(self.known)
-        yield
-        self.known = outer
+        with self._scope():
+            yield
         if not self.lines[-1].startswith(("ret ", "br ")):
             self.do(f"br label {after}")
         self.start(after)
@@ -109,7 +114,7 @@ class Writer:
     @contextmanager
     def loop(self, counter: str, count: Index) -> Iterator[None]:
         limit = self.index(count)
-        with self.when(self.positive(count)):
+        with self._scope() if isinstance(count, int) and count > 0 else self.when(self.positive(count)):
             before, head, after, following = self.block, self.name(), self.name(), self.name()
             entrance = len(self.lines)
             self._loops.append(_Preheader([], self.known))

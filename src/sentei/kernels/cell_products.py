@@ -57,7 +57,7 @@ class Matrix:
     def multiply(self, source: Table, count: Index, turn: Index = 0) -> None:
         """`turn` counts the calls."""
         rows = Rows(source.pointer, [(self.depth, 1)], (count, source.pitch))
-        multiply(self.b, rows, self.panels, self.write, flip=turn % 2 if self.outgrows_cache else 0)
+        multiply(self.b, rows, self.panels, self.write, flip=self.b.let("flip", turn % 2) if self.outgrows_cache else 0)
 
     def write(self, line: Index, row: Index, column: Index, count: Index, sums: list[Value]) -> None:
         self.b.store(self.result.at(row, column), sums[0])

@@ -101,8 +101,8 @@ def pack(
 def multiply(b: Builder, rows: Rows, panels: Panels, write: Write, *, compact: bool = False, flip: Index = 0) -> None:
     """Compute every sum, and hand each vector of them to `write`.
 
-    With `compact`, `write` is called in a loop rather than once for each register. Where `flip` is 1 the panels are
-    swept backwards, so that a repeated product starts with the weights that are still in the cache.
+    With `compact`, `write` is called in a loop rather than once for each register. Where `flip` is 1 the weights
+    are swept backwards, so that a repeated product starts with the weights that are still in the cache.
     """
     tile = _Tile(b, rows, panels, write, compact, flip)
     (outer, _), (inner, _) = rows.outer, rows.inner
@@ -176,16 +176,21 @@ class _Tile:
             with b.when(panels.columns % step):
                 yield panel(panels.columns // step, b.let("columns", panels.columns % step))
             return
-        group = max(1, panels.height // height if height > 1 else panels.height * 3 // 4)
         whole, rest = divmod(panels.columns, step)
+        group, count = max(1, panels.height // height), max(1, whole + bool(rest))
+        group = -(-count // -(-count // group))  # as even as the fewest tiles allow
         repeats = whole // group
-        if repeats:
-            with b.loop(repeats, "panel") as j:
-                j = j + self.flip * (repeats - 1 - 2 * j)
-                yield [vector for g in range(group) for vector in panel(j * group + g)]
-        last = [vector for number in range(repeats * group, whole) for vector in panel(number)]
-        if last or rest:
-            yield last + panel(whole, rest)
+        last = [vector for number in range(repeats * group, whole) for vector in panel(number)] + panel(whole, rest)
+        turning = bool(repeats and last) and self.flip != 0
+        with b.loop(2 if turning else 1, "part") as part:
+            part = _turned(b, part, 2, self.flip)
+            if repeats:
+                with b.when(1 - part if turning else 1), b.loop(repeats, "panel") as j:
+                    j = _turned(b, j, repeats, self.flip)
+                    yield [vector for g in range(group) for vector in panel(j * group + g)]
+            if last:
+                with b.when(part if turning else 1):
+                    yield last
 
     def compute(self, line: Index, row: Callable[[Index], Index], height: int, vectors: list[_Vector]) -> None:
         b, rows, panels, lanes = self.b, self.rows, self.panels, self.b.machine.lanes
@@ -205,7 +210,7 @@ class _Tile:
         ahead, pace = self.ahead(line + row(0) // height, vectors) if height > 1 else (None, 0)
         # Columns that are left over do little of the work, and a small machine's flash is not spent on them.
         unroll = numbers.unroll // (4 if numbers.saves_code and len(vectors) < panels.width else 1)
-        steps = _steps(b, rows.depth, numbers.elements, max(1, unroll // size), copies)
+        steps = _steps(b, rows.depth, numbers.elements, max(1, unroll // size), copies, self.flip)
         for number, (offset, k, count) in enumerate(steps):
             if ahead and number % max(1, 64 // (pace * ahead.array.dtype.itemsize)) == 0:
                 b.prefetch(ahead + k * pace)
@@ -255,12 +260,17 @@ class _Tile:
                 self.write(line, row(r), first + start, span.count, sums)
 
 
+def _turned(b: Builder, i: Index, count: Index, flip: Index) -> Index:
+    """`i`, or where `flip` is 1, the same place from the other end."""
+    return i if flip == 0 else b.let("turned", i + flip * (count - 1 - 2 * i))
+
+
 def _clamped(first: Index, last: Index, i: Index) -> Index:
     return first if i == 0 else minimum(first + i, last)
 
 
 def _steps(
-    b: Builder, runs: Sequence[Run], elements: int, most: int, multiple: int
+    b: Builder, runs: Sequence[Run], elements: int, most: int, multiple: int, flip: Index = 0
 ) -> Iterator[tuple[Index, Index, int]]:
     """(offset in a row, number, elements) of every step: about `most` to a loop's body, in a `multiple` if it can."""
     if not runs:
@@ -288,6 +298,7 @@ def _steps(
     for repeats, length in pieces:
         if length:
             with b.loop(repeats, "k") as k:
+                k = _turned(b, k, repeats, flip)
                 for i in (start + k * length + u for u in range(length)):
                     for offset, number, count in (
                         _steps(b, inner, elements, most, multiple) if inner else [(0, 0, elements)]

@@ -6,27 +6,28 @@ interpolation point, the channels are mixed at each point separately, and the re
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from sentei.codegen.builder import FLOAT, Builder
-from sentei.codegen.index import Index, ceil_div, minimum, product, round_up, static
-from sentei.codegen.ir import Value
+from sentei.codegen.index import Index, ceil_div, is_non_negative, minimum, product, round_up, static
+from sentei.codegen.ir import Pointer, Value
 from sentei.codegen.machine import Machine
 from sentei.kernels import elementwise
 from sentei.kernels.formats import Format
 from sentei.kernels.formula import Sink
 from sentei.kernels.layers import Pooling
-from sentei.kernels.loops import Axis, blocks, spans
+from sentei.kernels.loops import Axis, blocks, nest, spans
 from sentei.kernels.product import Rows, choose_tile, multiply, pack
 from sentei.kernels.views import Span, View
 
 _BLOCK = 24  # tiles whose products are taken together
-Line = Callable[[Builder, Sequence[Value]], list[Value]]
+Line = Callable[[Builder, Callable[[int], Value]], Iterable[Value]]  # loads its operands when it needs them
 Patch = dict[tuple[int, ...], Value]  # a vector of channels at each place of a tile
 
 
@@ -39,14 +40,28 @@ class Scheme(NamedTuple):
     outputs: Line
 
 
-def _inputs_for_four(b: Builder, d: Sequence[Value]) -> list[Value]:
+def _inputs_for_two(b: Builder, d: Callable[[int], Value]) -> Iterator[Value]:
+    yield d(0) - d(2)
+    yield d(1) + d(2)
+    yield d(2) - d(1)
+    yield d(3) - d(1)
+
+
+def _outputs_for_two(b: Builder, m: Callable[[int], Value]) -> Iterator[Value]:
+    yield m(0) + m(1) + m(2)
+    yield m(1) - m(2) + m(3)
+
+
+def _inputs_for_four(b: Builder, load: Callable[[int], Value]) -> list[Value]:
+    d = list(map(load, range(6)))
     even, odd = b.fma(d[2], -4.0, d[4]), b.fma(d[1], -4.0, d[3])
     even_far, odd_far = d[4] - d[2], d[3] - d[1]
     first, last = b.fma(d[0] - d[2], 4.0, even_far), b.fma(odd_far, -4.0, d[5] - d[3])
     return [first, even + odd, even - odd, b.fma(odd_far, 2.0, even_far), b.fma(odd_far, -2.0, even_far), last]
 
 
-def _outputs_for_four(b: Builder, m: Sequence[Value]) -> list[Value]:
+def _outputs_for_four(b: Builder, load: Callable[[int], Value]) -> list[Value]:
+    m = list(map(load, range(6)))
     even, odd, even_far, odd_far = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [
         m[0] + even + even_far,
@@ -58,9 +73,9 @@ def _outputs_for_four(b: Builder, m: Sequence[Value]) -> list[Value]:
 
 _TWO = Scheme(  # the points 0, 1, -1 and infinity
     2,
-    lambda b, d: [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]],
+    _inputs_for_two,
     [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    lambda b, m: [m[0] + m[1] + m[2], m[1] - m[2] + m[3]],
+    _outputs_for_two,
 )
 _FOUR = Scheme(  # and 2 and -2; along both axes these would round too coarsely
     4,
@@ -87,10 +102,16 @@ class _Tiling(NamedTuple):
 
     @property
     def overhangs(self) -> bool:
-        return self.size % (self.results * self.dilation) != 0
+        """Where the size is known to allow it, the last tile moves back over its neighbour instead."""
+        reach = self.results * self.dilation
+        return self.size % reach != 0 and not is_non_negative(self.size - reach)
 
     def start(self, tile: Index) -> Index:
-        return tile // self.dilation * (self.results * self.dilation) + tile % self.dilation
+        reach = self.results * self.dilation
+        first = tile // self.dilation * reach
+        if self.size % reach != 0 and not self.overhangs:
+            first = minimum(first, self.size - reach)
+        return first + tile % self.dilation
 
 
 def choose_schemes(
@@ -130,7 +151,9 @@ class Convolution:
         b, lanes, (columns, channels) = self.b, self.b.machine.lanes, weight.shape[:2]
         per_image = product(axis.tiles for axis in self.axes)
         total = self.sink.view.shape[0] * per_image
-        most = per_image if isinstance(per_image, int) and _BLOCK / 2 < per_image <= 1.5 * _BLOCK else _BLOCK
+        # An image at a time needs no remainders, but fetches the weights for fewer tiles.
+        fewest = 4 if 4 * len(self.points) * columns * channels <= b.machine.cache // 2 else _BLOCK // 2 + 1
+        most = per_image if isinstance(per_image, int) and fewest <= per_image <= 1.5 * _BLOCK else _BLOCK
         most = min(most, total) if isinstance(total, int) else most
 
         for scheme in reversed(self.schemes):  # [columns, channels, taps...] becomes [points..., columns, channels]
@@ -146,9 +169,9 @@ class Convolution:
 
         for first, count in blocks(b, total, most, "block"):
             for tile, at, span in self.vectors(first, count, channels):
-                patch = self.transform(self.read(at, span), [scheme.inputs for scheme in self.schemes])
-                for plane, place in enumerate(self.points):
-                    b.store(inputs + (plane * planes[0] + tile * pitches[0] + at[1]), patch[place])
+                values = self.transform(partial(self.read, at, span), [scheme.inputs for scheme in self.schemes])
+                for plane, value in enumerate(values):
+                    b.store(inputs + (plane * planes[0] + tile * pitches[0] + at[1]), value)
 
             with b.loop(len(self.points), "point") as point:
                 target = products + point * planes[1]
@@ -161,42 +184,60 @@ class Convolution:
 
             for tile, at, span in self.vectors(first, count, columns):
                 start = products + (tile * pitches[1] + at[1])
-                patch = {place: b.load(start + plane * planes[1], lanes) for plane, place in enumerate(self.points)}
-                if shift:  # every result takes the product at the point 1 once
-                    patch[(1,) * len(self.axes)] += b.load(shift + at[1], lanes)
-                self.finish(self.transform(patch, [scheme.outputs for scheme in self.schemes]), at, span)
+                load = partial(self.product, start, planes[1], shift and shift + at[1])
+                values = self.transform(load, [scheme.outputs for scheme in self.schemes])
+                places = itertools.product(*(range(axis.results) for axis in self.axes))
+                self.finish(dict(zip(places, values, strict=True)), at, span)
 
     def vectors(self, first: Index, count: Index, channels: int) -> Iterator[tuple[Index, list[Index], Span]]:
         """Each vector of channels of each tile in a block: the tile's number there, and its first coordinates."""
-        b = self.b
+        for tile, image, places in self.tiles(first, count):
+            corner = [self.b.let("start", axis.start(place)) for axis, place in zip(self.axes, places, strict=True)]
+            for ((start, span),) in spans(self.b, Axis(1, channels)):
+                yield tile, [image, start, *corner], span._replace(lanes=self.b.machine.lanes)
+
+    def tiles(self, first: Index, count: Index) -> Iterator[tuple[Index, Index, list[Index]]]:
+        """Each tile of a block: its number there, its image, and its place along each axis."""
+        b, loops = self.b, [Axis(i, axis.tiles) for i, axis in enumerate(self.axes)]
+        if count == product(loop.size for loop in loops):  # one whole image
+            for places in nest(b, loops, [0] * len(loops), "tile"):
+                yield (
+                    sum(i * product(x.size for x in loops[a + 1 :]) for a, i in enumerate(places)),
+                    first // count,
+                    places,
+                )
+            return
         with b.loop(count, "tile") as tile:
-            rest = first + tile
-            corner: list[Index] = []
+            rest, places = first + tile, []
             for axis in reversed(self.axes):
                 above = b.let("above", rest // axis.tiles)
-                corner.insert(0, b.let("start", axis.start(b.let("place", rest - above * axis.tiles))))
+                places.insert(0, b.let("place", rest - above * axis.tiles))
                 rest = above
-            for ((start, span),) in spans(b, Axis(1, channels)):
-                yield tile, [rest, start, *corner], span._replace(lanes=b.machine.lanes)
+            yield tile, rest, places
 
-    def read(self, at: list[Index], span: Span) -> Patch:
+    def read(self, at: list[Index], span: Span, *place: int) -> Value:
         """Past the edge, the last input repeats. No result that is kept depends on it."""
 
         def position(axis: _Tiling, start: Index, step: int) -> Index:
             wanted = start + step * axis.dilation
             return minimum(wanted, axis.size - 1 + 2 * axis.dilation) if axis.overhangs else wanted
 
-        places = {place: [*at[:2], *map(position, self.axes, at[2:], place)] for place in self.points}
-        return {place: self.b.splat(self.x.load(self.b, here, span), span.lanes) for place, here in places.items()}
+        return self.b.splat(self.x.load(self.b, [*at[:2], *map(position, self.axes, at[2:], place)], span), span.lanes)
 
-    def transform(self, patch: Patch, lines: Sequence[Line]) -> Patch:
-        for axis, line in enumerate(lines):
-            groups: dict[tuple[int, ...], list[Value]] = {}
-            for place in sorted(patch):
-                groups.setdefault(place[:axis] + place[axis + 1 :], []).append(patch[place])
-            results = ((rest, enumerate(line(self.b, values))) for rest, values in groups.items())
-            patch = {(*rest[:axis], i, *rest[axis:]): value for rest, values in results for i, value in values}
-        return patch
+    def product(self, start: Pointer, pitch: Index, bias: Pointer | None, *place: int) -> Value:
+        """The bias joins the product at the point 1, which every result takes once."""
+        value = self.b.load(start + self.points.index(place) * pitch, self.b.machine.lanes)
+        return value + self.b.load(bias, value.lanes) if bias and set(place) == {1} else value
+
+    def transform(self, load: Callable[..., Value], lines: Sequence[Line]) -> Iterator[Value]:
+        """In row-major order. Each row loads afresh, since a whole tile would not fit the registers."""
+        if len(lines) == 1:
+            yield from lines[0](self.b, load)
+            return
+        columns = [lines[0](self.b, lambda i, j=j: load(i, j)) for j in range(self.axes[1].results + 2)]  # type: ignore[misc]
+        for row in zip(*columns, strict=True):
+            yield from lines[1](self.b, row.__getitem__)
+            self.b.forget_loads()
 
     def finish(self, patch: Patch, at: list[Index], span: Span) -> None:
         b, pooling, side = self.b, self.pooling, 2 if self.pooling else 1

@@ -76,6 +76,6 @@ class Cost:
 
     def _sum_of(self, terms: Sequence[Term]) -> OfWidths:
         rank = max((len(term.axes) for term in terms), default=0)
-        lengths = self._lengths([(units, 1) for term in terms for units in (*term.axes, *[None] * rank)[:rank]])
+        lengths = self._lengths([((*term.axes, *[None] * rank)[axis], 1) for axis in range(rank) for term in terms])
         factors = np.array([term.factor for term in terms])
-        return lambda widths: lengths(widths).reshape(len(widths), len(terms), rank).prod(2) @ factors
+        return lambda widths: lengths(widths).reshape(len(widths), rank, len(terms)).prod(1) @ factors

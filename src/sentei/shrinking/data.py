@@ -97,12 +97,15 @@ class Source:
         return next(_order(self.addressable, min(most, self.addressable), torch.default_generator)).unique()
 
     def at(self, batches: Iterable[Tensor], size: int) -> Iterator[Batch]:
-        """The samples in these rows. Those of unequal shapes are regrouped, in batches of up to `size`."""
+        """The samples in these rows. Those of unequal shapes are regrouped, in batches of up to `size`.
+
+        A loader's batches are no larger than its own, which are known to fit in memory.
+        """
         pairs: Iterable[tuple[Any, Tensor]]
         if self.is_arrays:
             pairs = ((_take(self.data, rows), rows) for rows in batches)
         elif isinstance(self.data, DataLoader):
-            asked, batches = itertools.tee(batches)
+            asked, batches = itertools.tee(part for rows in batches for part in rows.split(self.batch_size))
             pairs = zip(_like(self.data, batch_sampler=(rows.tolist() for rows in asked)), batches, strict=True)
         else:
             sample = self.data.__getitem__ if isinstance(self.data, Dataset) else partial(_take, self.data)

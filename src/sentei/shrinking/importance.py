@@ -195,11 +195,11 @@ def _read_fisher(
         for name, uses in effects.items():
             # The uses of a weight for one sample, such as a recurrent layer's steps, add up before they are squared.
             total = nn.utils.rnn.pad_sequence(uses, batch_first=True).sum(0)
-            fisher[name] += np.square(_sum_by_unit(total, by_name[name][0].units, count)).sum(0)
+            _add_squares(fisher[name], total, by_name[name][0].units)
         for weight, axis, units in others:
             if weight.grad is not None:
                 effect = (weight.detach() * weight.grad).movedim(axis, 0).flatten(1).sum(1)
-                fixed += np.square(_sum_by_unit(effect[None], units, count)[0])
+                _add_squares(fixed, effect[None], units)
         effects.clear()
         model.zero_grad()
     return fisher, fixed
@@ -217,11 +217,12 @@ def _other_weights(model: nn.Module, coupling: Coupling, tapped: set[str]) -> li
     return found
 
 
-def _sum_by_unit(values: Tensor, units: np.ndarray, count: int) -> np.ndarray:
-    """[rows, columns] -> [rows, units]"""
-    index = torch.as_tensor(np.where(units == FIXED, count, units))
-    totals = torch.zeros(len(values), count + 1, dtype=torch.float64).index_add_(1, index, values.cpu().double())
-    return totals[:, :count].nan_to_num().numpy()
+def _add_squares(totals: np.ndarray, values: Tensor, units: np.ndarray) -> None:
+    """Sum `values` [rows, columns] over the columns of each unit, and add the squares of that to `totals` [units]."""
+    present, index = np.unique(units, return_inverse=True)
+    sums = torch.zeros(len(values), len(present), dtype=torch.float64)
+    squares = sums.index_add_(1, torch.as_tensor(index), values.cpu().double()).nan_to_num().square().sum(0).numpy()
+    totals[present[present != FIXED]] += squares[present != FIXED]
 
 
 class _Elimination:

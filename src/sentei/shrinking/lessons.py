@@ -28,7 +28,7 @@ class Lessons:
         self.chances: Tensor | None = None  # for each of them
         self.answers: Tensor | None = None  # too, where that is one small table
         train, objective = problem.train, problem.objective
-        if train.addressable is None:
+        if not train.addressable or not steps:
             return
         wanted = steps * train.batch_size
         choosing = objective.kind != "values" and objective.user_loss is None
@@ -46,18 +46,22 @@ class Lessons:
         """The original's outputs for one of `batches`."""
         return self.problem.taught(batch) if self.answers is None else self.answers[self._places(batch)]
 
+    def epoch(self) -> Tensor:
+        """Rows in a random order, each included with its chance; none where all have an equal chance."""
+        rows = self.pool[:0] if self.chances is None else self.pool[torch.rand(len(self.pool)) < self.chances]
+        return rows[torch.randperm(len(rows))]
+
     def _places(self, batch: Batch) -> Tensor:
         assert batch.rows is not None
         return torch.searchsorted(self.pool, batch.rows)
 
     def _look(self, choosing: bool) -> None:
         problem = self.problem
-        size = problem.batch_size if problem.train.rows else problem.train.batch_size
         doubts = torch.zeros(len(self.pool))
         answers: list[Tensor] = []
         # Other data may be augmented afresh each time that it is read.
         keeping = problem.train.is_arrays and len(self.pool) * problem.output_bytes <= SAMPLE_BYTES
-        for batch in problem.train.at(self.pool.split(size), size):
+        for batch in problem.train.at(self.pool.split(problem.batch_size), problem.batch_size):
             outputs = problem.taught(batch)
             output, places = main_output(outputs), self._places(batch)
             if output.shape[:1] != places.shape:  # its rows are not the samples
@@ -73,9 +77,7 @@ class Lessons:
             self.chances = EASIEST + (1 - EASIEST) * ranks.square()
 
     def _draws(self) -> Iterator[Tensor]:
-        assert self.chances is not None
         size, waiting = min(self.problem.train.batch_size, len(self.pool)), self.pool[:0]
         while True:
-            epoch = self.pool[torch.rand(len(self.pool)) < self.chances]
-            *whole, waiting = torch.cat([waiting, epoch[torch.randperm(len(epoch))]]).split(size)
+            *whole, waiting = torch.cat([waiting, self.epoch()]).split(size)
             yield from whole

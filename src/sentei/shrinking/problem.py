@@ -122,11 +122,16 @@ class Problem:
             self._costs[model] = Cost(self.cost_name, self.precision, model, coupling, self.example)
         return self._costs[model]
 
-    def sample(self, share: float = 1.0) -> list[Batch]:
-        """Random training batches: a share of what it takes to guide a cut. That does not grow with the data."""
+    def sample(self, share: float = 1.0, rows: Tensor | None = None) -> list[Batch]:
+        """Random training batches: a share of what it takes to guide a cut. That does not grow with the data.
+
+        They come from the start of `rows`, if those are enough.
+        """
         wanted = int(share * np.clip(SAMPLE_MACS / max(self.before.macs, 1), *SAMPLES))
         size = max(min(self.batch_size, wanted // 4, (self.train.rows or wanted) // 8), 8)
-        return self._take(self.sound(self.train.once(size, shuffle=True)), wanted)
+        if rows is None or len(rows) < wanted:
+            return self._take(self.sound(self.train.once(size, shuffle=True)), wanted)
+        return self._take(self.sound(self.train.at(rows.split(size), size)), wanted)
 
     def evaluate(self, model: nn.Module, source: Source, precision: str = "float32") -> Estimate:
         """The model's score. Every call sees the same batches in the same order, so scores can be compared in pairs."""

@@ -79,7 +79,7 @@ class Session:
         """A copy that costs at most `cost`, by reconstruction. It spends no steps."""
 
         def compute() -> nn.Module:
-            problem, batches = self.problem, self.problem.sample()
+            problem, batches = self.problem, self.problem.sample(rows=self.lessons.epoch())
             loss = self._held_loss(batches[1::2] or batches, labels=False)
             return reconstruct(model, cost, problem.cost_of, problem.objective, batches, problem.frozen, loss)
 
