@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import zoo
 from cut_checks import Net, assert_same_outputs, assert_trains, count, random_choice, randomised
+from dead_channels import with_dead_channels
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -348,7 +348,7 @@ def test_inspect_counts_what_torch_counts(name):
             model(*example)
         return counter.get_total_flops() // 2
 
-    model, example = zoo.with_dead_channels(name)
+    model, example = with_dead_channels(name)
     found, pruned = sentei.inspect(model, example), sentei.prune(model, example)
     assert (found.params, found.macs) == (count(model), macs(model))
     assert (found.params_when_pruned, found.macs_when_pruned) == (count(pruned), macs(pruned))

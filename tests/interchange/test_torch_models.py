@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
+from dead_channels import with_dead_channels
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
@@ -39,7 +40,7 @@ def shapes(graph):
 
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_the_zoo_compiles_from_the_smallest_example(name):
-    model, inputs = zoo.with_dead_channels(name)
+    model, inputs = with_dead_channels(name)
     looped = name == "lstmcell_loop"
     net = sentei.compile(model, zoo.make_inputs(name, 1, 7 if looped else 1))
     free = [{axis for axis, size in enumerate(x.shape) if not isinstance(size, int)} for x in net.graph.inputs.values()]
@@ -51,7 +52,7 @@ def test_the_zoo_compiles_from_the_smallest_example(name):
 
 @pytest.mark.parametrize("name", ["lenet_hardcoded", "lstm_h0_2layer", "lstm_packed", "transformer_encoder"])
 def test_cut_and_edited_models_are_read_with_their_rules(name):
-    model, inputs = zoo.with_dead_channels(name)
+    model, inputs = with_dead_channels(name)
     model = sentei.adapt(sentei.prune(model, inputs), inputs)
     check(read_torch(model, inputs), model, *zoo.make_inputs(name, 2, 4))
 

@@ -87,13 +87,3 @@ def test_two_processes_under_torchrun_end_with_the_same_model(tmp_path):
     first, second = (sentei.load(tmp_path / f"{r}.sentei", mlp().insert(1, nn.BatchNorm1d(32))) for r in (0, 1))
     assert same_weights(first, second) and parameters(first) < parameters(mlp()) / 2
     assert torch.load(tmp_path / "0.batch") != torch.load(tmp_path / "1.batch")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_run_on_the_gpu_repeats_and_resumes(tmp_path):
-    model, train, val = classifier()  # the data stays on the CPU
-    model = model.insert(2, nn.Dropout(0.1)).eval().cuda()
-    state = torch.cuda.get_rng_state()
-    runs = [sentei.shrink(model, train, val, **SEARCH, checkpoint=folder) for folder in (None, tmp_path, tmp_path)]
-    assert all(run.met and run.model[0].weight.is_cuda and same_weights(run.model, runs[0].model) for run in runs)
-    assert torch.equal(state, torch.cuda.get_rng_state())

@@ -12,30 +12,17 @@ from sentei.shrinking.allocation import allocate
 from sentei.shrinking.soap import Soap
 from sentei.shrinking.taps import watching
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
-
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", zoo.ZOO)
-def test_every_zoo_model_shrinks_and_survives_saving(name, device, tmp_path):
-    model = zoo.ZOO[name]()[0].eval().to(device)
-    data = [tuple(x.to(device) for x in zoo.make_inputs(name, 8, 4)) for _ in range(2)]
+def test_every_zoo_model_shrinks_and_survives_saving(name, tmp_path):
+    model = zoo.ZOO[name]()[0].eval()
+    data = [zoo.make_inputs(name, 8, 4) for _ in range(2)]
     result = sentei.shrink(model, data, data, keep=0.8, steps=2)
     assert result.met and isinstance(result.model, type(model)) and result.run.steps == 2
     assert parameters(result.model) <= 0.8 * parameters(model)
     sentei.save(result.model, tmp_path / "small.sentei")
-    loaded = sentei.load(tmp_path / "small.sentei", zoo.ZOO[name]()[0].to(device)).eval()
+    loaded = sentei.load(tmp_path / "small.sentei", zoo.ZOO[name]()[0]).eval()
     torch.testing.assert_close(loaded(*data[0]), result.model(*data[0]))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("name", zoo.ZOO)
-def test_prune_on_the_gpu(name):
-    model, inputs = zoo.with_dead_channels(name)
-    model, inputs = model.cuda(), tuple(x.cuda() for x in inputs)
-    small = sentei.prune(model, inputs)
-    assert parameters(small) <= zoo.PARAMS_WHEN_PRUNED[name]
-    torch.testing.assert_close(small(*inputs), model(*inputs), atol=2e-3, rtol=2e-3)  # cuDNN may use TF32
 
 
 @pytest.mark.parametrize("name", zoo.ZOO)

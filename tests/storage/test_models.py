@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 import torch
 import zoo
+from dead_channels import with_dead_channels
 from saved_model import Saved
 from torch import nn
 from torch.testing import assert_close
@@ -64,7 +65,7 @@ def test_the_container_needs_no_torch(path):
 
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_cut_and_adapted_models_come_back(name, path):
-    model, inputs = zoo.with_dead_channels(name)
+    model, inputs = with_dead_channels(name)
     saved = sentei.adapt(sentei.prune(model, inputs), inputs, last_hidden=True)
     sentei.save(saved, path)
     loaded, other = sentei.load(path, zoo.ZOO[name]()[0]), zoo.make_inputs(name, 2, 5)
