@@ -3,7 +3,7 @@
 import numpy as np
 
 from sentei.codegen.index import Expr, evaluate, symbol
-from sentei.graph import ops
+from sentei.graph import composite, ops
 from sentei.graph.ir import Graph
 from sentei.graph.operators import ELEMENTWISE
 from sentei.kernels.activations import HARD_SIGMOID, HARD_TANH, RELU, Activation
@@ -61,6 +61,20 @@ def integers(x, limit):
     return ops.cast(f("min", f("abs", x) * limit * 0.5, limit), np.int64)
 
 
+def ties(x):
+    return f(
+        "where",
+        f("less", x, 0),
+        -2.0,
+        f("where", f("less", x, 1), 0.0, ops.cast(ops.iota(x.graph, x.shape[-1]), np.float32)),
+    )
+
+
+def cycle(x, size):
+    """[1, T, 1] indices, which come round again."""
+    return ops.reshape(composite.fmod(ops.iota(x.graph, T) * 5, size), (1, T, 1))
+
+
 def ragged(x, kind, **options):
     lengths = integers(ops.select(ops.select(x, 0, 0), 1, 0), ops.cast(x.graph.lift(T, np.int64), np.float32))
     return ops.recurrent(x, cell(kind, 5, 11), lengths=lengths, **options)
@@ -90,6 +104,21 @@ CASES = {
     "pad": ([(N, 3, T)], lambda x: ops.pad(x + 1, [(1, 0), (2, 3)], 7)),
     "gather": ([(N, T)], lambda x: ops.gather(x.graph.constant(w(9, 13)), integers(x, 8), 0) * 2),
     "gather_last": ([(N, 9), (T,)], lambda x, i: ops.gather(x, -integers(i, 9), 1)),
+    "scatter": (
+        [(N, 6, 11), (N, T, 11)],
+        lambda x, new: [
+            composite.scatter(x, indices, new, 1, kind)
+            for kind in ("set", "sum", "max", "min")
+            for indices in (ops.expand(cycle(x, 6), new.shape) * ops.iota(x.graph, 11) / 10, cycle(x, 6))
+        ],
+    ),
+    "top": (
+        [(N, T, 37)],
+        lambda x: [composite.arg_top(ties(x), -1, n, largest=most) for n in (1, 4, 20) for most in (True, False)],
+    ),
+    "sort": ([(N, T)], lambda x: [composite.arg_top(ties(x), 1, T), composite.arg_top(integers(ties(x), 4), 0, N)]),
+    "sort_long": ([(N, 131)], lambda x: [composite.arg_top(y, 1, 70) for y in (ties(x), integers(ties(x), 90) - 50)]),
+    "cumsum": ([(N, T, 9)], lambda x: [composite.cumsum(integers(ties(x), 4), a, reverse=a == 1) for a in (1, 2)]),
     "reduce": (
         [(N, T, 19)],
         lambda x: [ops.reduce(x * x, k, a) for k in ("sum", "max") for a in ([0], [1], [2], [0, 2])],

@@ -100,14 +100,14 @@ def _mixed_axes(node: Node, x: Value) -> range | list[int]:
     match node.op:
         case "expand":
             return []
-        case "slice" | "concat":
+        case "slice" | "concat" | "scatter" | "cumsum":
             return [node.attrs["axis"]]
         case "pad":
             sides = zip(node.attrs["before"], node.attrs["after"], strict=True)
             return [axis for axis, pair in enumerate(sides) if pair != (0, 0)]
         case "reduce":
             return list(node.attrs["axes"])
-        case "linear":
+        case "linear" | "top":
             return [x.rank - 1]
         case "matmul":
             return [x.rank - 1 - side for side, operand in enumerate(node.inputs) if operand is x]

@@ -191,6 +191,27 @@ def _gather(graph: Graph, x: Value, indices: Value, axis: int) -> Types:
     return [(x.dtype, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))]
 
 
+def _scatter(graph: Graph, x: Value, indices: Value, updates: Value, axis: int, kind: str) -> Types:
+    """The other axes broadcast, and so do `indices` and `updates` along this one."""
+    _gather(graph, x, indices, axis)
+    known = kind == "set" or (kind in ("sum", "max", "min") and x.dtype != BOOL)
+    fits = x.rank == indices.rank == updates.rank and x.dtype == updates.dtype
+    _expect(graph, known and fits, f"cannot scatter the {kind} of {updates} at {indices} into {x}")
+    shape = broadcast(graph, (*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape, updates.shape)
+    return [(x.dtype, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))]
+
+
+def _top(graph: Graph, x: Value, count: Index, largest: bool) -> Types:
+    _expect(graph, x.rank >= 1 and x.dtype != BOOL, f"cannot sort {x}")
+    graph.require(x.shape[-1] - count, f"an axis of {x.shape[-1]} has no {count} elements")
+    return [(INT64, _sizes(graph, (*x.shape[:-1], count)))]
+
+
+def _cumsum(graph: Graph, x: Value, axis: int) -> Types:
+    _expect(graph, 0 <= axis < x.rank and x.dtype != BOOL, f"cannot add up {x} along axis {axis}")
+    return [(x.dtype, x.shape)]
+
+
 def _reduce(graph: Graph, x: Value, kind: str, axes: tuple[int, ...]) -> Types:
     _expect(graph, kind in ("sum", "max", "min") and x.dtype != BOOL, f"cannot take the {kind} of {x.dtype}")
     _expect(graph, len(set(axes) & set(range(x.rank))) == len(axes), f"{list(x.shape)} has no axes {list(axes)}")
@@ -284,6 +305,9 @@ OPERATORS = {
     "concat": Operator(_concat, lambda *parts, axis: np.concatenate(parts, axis)),
     "pad": Operator(_pad, reference.pad),
     "gather": Operator(_gather, lambda x, indices, axis: x.take(indices, axis, mode="clip")),
+    "scatter": Operator(_scatter, reference.scatter),  # of several that "set" one place, the last stays
+    "top": Operator(_top, reference.top),  # positions on the last axis; NaN is largest, and the first of equals leads
+    "cumsum": Operator(_cumsum, lambda x, axis: x.cumsum(axis, x.dtype)),
     "reduce": Operator(_reduce, reference.reduce),  # reduced axes stay, with size 1
     "linear": Operator(_linear, reference.linear),  # weight [out, in]
     "matmul": Operator(_matmul, np.matmul),

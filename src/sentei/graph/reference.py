@@ -30,6 +30,24 @@ def reduce(x: np.ndarray, kind: str, axes: tuple[int, ...]) -> np.ndarray:
     return np.asarray(getattr(np, kind)(x, axes, keepdims=True, initial=identity(kind, x.dtype)), x.dtype)
 
 
+def scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray, axis: int, kind: str) -> np.ndarray:
+    shape = np.broadcast_shapes((*x.shape[:axis], 1, *x.shape[axis + 1 :]), indices.shape, updates.shape)
+    y = np.broadcast_to(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :])).copy()
+    places: list[np.ndarray] = list(np.indices(shape, sparse=True))
+    places[axis] = np.broadcast_to(indices.clip(0, x.shape[axis] - 1), shape)
+    if kind == "set":
+        y[tuple(places)] = updates
+    else:
+        {"sum": np.add, "max": np.maximum, "min": np.minimum}[kind].at(y, tuple(places), updates)
+    return y
+
+
+def top(x: np.ndarray, count: int, largest: bool) -> np.ndarray:
+    if largest:  # the reverse of the order of the reversed row, which keeps equals as they were
+        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count]
+    return np.argsort(x, kind="stable")[..., :count]
+
+
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     # Integer sums are exact in float64, where NumPy multiplies far faster.
     y = x @ weight.T if x.dtype.kind == "f" else (x.astype(np.float64) @ weight.T).astype(np.int64).astype(np.int32)

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import replace
 
 from sentei.codegen.builder import Builder
-from sentei.codegen.index import symbols
+from sentei.codegen.index import Index, symbols
 from sentei.codegen.ir import Buffer, Function, Program
 from sentei.codegen.machine import Machine
 from sentei.graph.fusion import Group, fuse
@@ -12,7 +12,7 @@ from sentei.graph.groups import GroupWriter
 from sentei.graph.ir import Graph, Node, Value
 from sentei.graph.memory import plan_memory
 from sentei.graph.placement import Placement, part_of, scratch_view
-from sentei.kernels import mapping
+from sentei.kernels import accumulation, mapping, ordering
 from sentei.kernels.cell import Cell
 from sentei.kernels.formula import Formula, Sink
 from sentei.kernels.recurrent import Ports, recurrent
@@ -74,7 +74,7 @@ class _Scheduler:
         GroupWriter(b, self.places, group).write()
 
     def copy(self, node: Node, moves: list[tuple[View, View]]) -> Builder:
-        b = self.begin(node.op if node.op in ("concat", "pad") else "copy", node)
+        b = self.begin(node.op if node.op in ("concat", "pad", "scatter") else "copy", node)
         for source, target in moves:
             if source != target and 0 not in target.shape:
                 mapping.copy(b, replace(source, shape=target.shape), target)
@@ -129,6 +129,21 @@ class _Scheduler:
 
     def iota(self, node: Node, size: int) -> None:
         mapping.iota(self.begin("iota", node), self.places.allocate(node.output))
+
+    def scatter(self, node: Node, axis: int, kind: str) -> None:
+        x, indices, updates = (self.places[value] for value in node.inputs)
+        y = self.places.allocate(node.output)
+        b = self.copy(node, [(x.expanded(y.shape), y)])
+        count = updates.shape[axis] if indices.shape[axis] == 1 else indices.shape[axis]
+        shape = (*y.shape[:axis], count, *y.shape[axis + 1 :])
+        accumulation.scatter(b, y, indices.expanded(shape), updates.expanded(shape), axis, kind)
+
+    def cumsum(self, node: Node, axis: int) -> None:
+        x = self.places[node.inputs[0]]
+        accumulation.cumsum(self.begin("cumsum", node), x, self.places.allocate(node.output, x.order), axis)
+
+    def top(self, node: Node, count: Index, largest: bool) -> None:
+        ordering.top(self.begin("top", node), self.places[node.inputs[0]], self.places.allocate(node.output), largest)
 
     def recurrent(self, node: Node, cell: Cell, reverse: bool) -> None:
         count = 2 if cell.kind == "lstm" else 1

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sentei.codegen.builder import INT64, Builder
 from sentei.codegen.index import Index
+from sentei.codegen.ir import Value
 from sentei.kernels.exponential import at_least, at_most
 from sentei.kernels.formula import Sink, read
 from sentei.kernels.loops import Axis, moved, nest, plan_axes, spans
@@ -35,14 +36,17 @@ def iota(b: Builder, target: View) -> None:
         target.store(b, at, span, b.number(at[0], INT64, span.lanes))
 
 
+def clamped_index(b: Builder, wanted: Value, size: Index) -> Index:
+    return b.let("row", at_most(b, at_least(b, wanted, 0), b.number(size - 1, wanted.dtype)))
+
+
 def gather(b: Builder, table: View, indices: View, axis: int, sink: Sink) -> None:
     """result[*before, *i, *after] = table[*before, indices[*i], *after], with the index held inside the table."""
     shape, end = sink.view.shape, axis + len(indices.shape)
     spread = (*table.strides[:axis], *(0,) * len(indices.shape), *table.strides[axis + 1 :])
     inner = plan_axes(shape, range(end, len(shape)), [*sink.strides, spread])
     for outer in nest(b, [Axis(a, shape[a]) for a in range(end)], [0] * len(shape)):
-        wanted = indices.load(b, outer[axis:end], SCALAR)
-        row = b.let("row", at_most(b, at_least(b, wanted, 0), b.number(table.shape[axis] - 1, wanted.dtype)))
+        row = clamped_index(b, indices.load(b, outer[axis:end], SCALAR), table.shape[axis])
         for at, span in sweep(b, inner, outer):
             source_span = span._replace(axis=span.axis - len(indices.shape) + 1)
             sink.write(b, at, span, table.load(b, [*at[:axis], row, *at[end:]], source_span))

@@ -6,6 +6,7 @@ from sentei.errors import SenteiError
 from sentei.graph import quantise
 from sentei.graph.ir import Graph
 from sentei.graph.passes.fold_mirrors import fold_mirrors
+from sentei.graph.passes.running_sums import running_sums
 from sentei.runtime.calibration import read_calibration
 from sentei.targets.host.processor import this_processor
 
@@ -28,7 +29,7 @@ def calibrated(graph: Graph, precision: str, calibration: Any) -> Graph:
 
 def for_host(graph: Graph, precision: str) -> Graph:
     """A net's graph, or one derived from it, as the host should run it."""
-    graph = fold_mirrors(graph)
+    graph = running_sums(fold_mirrors(graph))
     if precision == "int16":
         return quantise.narrow_products(graph, this_processor().machine)
     return quantise.refuse_nan(graph) if precision == "int8" else graph

@@ -176,6 +176,24 @@ def take_along_axis(x: Value, indices: Value, axis: int, *, wrap: bool = True) -
     )
 
 
+def scatter(x: Value, indices: Value, updates: Value, axis: int, kind: str = "set", *, wrap: bool = False) -> Value:
+    """A copy of `x` with `updates` at the places on `axis` that `indices` names. The three broadcast."""
+    axis = ops.axis_of(x.rank, axis)
+    indices, updates = _inside(indices, x.shape[axis], wrap), ops.with_rank(updates, x.rank)
+    return x.graph.add("scatter", x, indices, updates, axis=axis, kind=kind)
+
+
+def scatter_into_corner(x: Value, indices: Value, updates: Value, axis: int, kind: str, *, wrap: bool = False) -> Value:
+    """`torch.scatter` and ONNX's ScatterElements, where `indices` may be shorter than `x` on the other axes."""
+    for other, (size, used) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if other != ops.axis_of(x.rank, axis) and isinstance(size - used, int) and size != used:
+            corner, rest = split(x, other, [used, size - used])
+            return ops.concat([scatter_into_corner(corner, indices, updates, axis, kind, wrap=wrap), rest], other)
+        if other != ops.axis_of(x.rank, axis):
+            x.graph.require_equal(size, used, "a scatter into only part of an axis needs a fixed size")
+    return scatter(x, indices, updates, axis, kind, wrap=wrap)
+
+
 def frames(x: Value, axis: int, length: Index, step: int) -> Value:
     """Windows along one axis, which becomes [windows, length]."""
     axis = ops.axis_of(x.rank, axis)

@@ -10,6 +10,7 @@ import numpy as np
 from sentei.codegen.index import Index, product
 from sentei.graph import ops
 from sentei.graph.composite.arithmetic import is_inf, power, rsqrt, truth, where
+from sentei.graph.composite.indexing import flip
 from sentei.graph.ir import Value
 from sentei.graph.operators import FLOAT, INT32
 from sentei.graph.ops import apply
@@ -121,17 +122,15 @@ def group_norm(x: Value, groups: Index, scale: Value | None, shift: Value | None
 def cumsum(x: Value, axis: int, *, exclusive: bool = False, reverse: bool = False) -> Value:
     graph, size = x.graph, x.shape[axis]
     x = ops.move_axis(x, axis, 0)
+    x = flip(x, [0] if reverse else [])
     if x.dtype == FLOAT and not (isinstance(size, int) and size <= 64):
-        # A long running sum is a recurrent layer of one unit, which takes linear time.
+        # A long axis may be time. As a recurrent layer of one unit, the sum can be streamed.
         one = np.ones((1, 1), FLOAT)
         cell = Cell("rnn", one, one, np.zeros(1, FLOAT), candidate=Activation("identity"))
-        rows = ops.reshape(x, (size, product(x.shape[1:]), 1))
-        y = ops.reshape(ops.recurrent(rows, cell, reverse=reverse)[0], x.shape)
+        y = ops.reshape(ops.recurrent(ops.reshape(x, (size, product(x.shape[1:]), 1)), cell)[0], x.shape)
     else:
-        term = ops.reshape(ops.iota(graph, size), (size,) + (1,) * (x.rank - 1))
-        total = ops.unsqueeze(term, 1)
-        counted = apply("less_equal", total, term) if reverse else apply("less_equal", term, total)
-        y = ops.reduce(where(counted, x, 0), "sum", [1])
+        y = graph.add("cumsum", x, axis=0)
+    y = flip(y, [0] if reverse else [])
     if exclusive:
         y = ops.narrow(ops.pad(y, [(1, 1)] + [(0, 0)] * (x.rank - 1)), 0, 2 if reverse else 0, size)
     return ops.move_axis(y, 0, axis)

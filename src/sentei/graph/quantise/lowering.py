@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sentei.codegen.index import Index, evaluate, product
+from sentei.codegen.index import Index, evaluate, maximum, product
 from sentei.errors import SenteiError
 from sentei.graph import ops
 from sentei.graph.ir import Graph, Node, Value
@@ -124,6 +124,27 @@ class Lowering:
         peak = 127 * int(factors.max())
         raw = ops.cast(picked, INT32) * ops.cast(scales, INT32)
         self.tensors.put(node.output, Fixed(self.tensors.apply, raw, bits, -peak, peak))
+
+    def cumsum(self, node: Node) -> None:
+        (x,) = node.inputs
+        self.total(node, self.tensors.wide(x), x.shape[node.attrs["axis"]], node.op, node.attrs)
+
+    def top(self, node: Node) -> None:
+        self.tensors.others[node.output] = self.new.add("top", self.tensors.stored(node.inputs[0]).raw, **node.attrs)
+
+    def scatter(self, node: Node) -> None:
+        tensors, (x, indices, updates), adds = self.tensors, node.inputs, node.attrs["kind"] == "sum"
+        scaled = (node.output, x, updates) if adds else (node.output,)  # terms may be larger than their sum
+        bits = min((each for each in map(tensors.bits, scaled) if each is not None), default=0)
+        old, new = (tensors.exactly(each, bits) for each in (x, updates))
+        if not adds:
+            merged = replace(old, low=min(old.low, new.low), high=max(old.high, new.high))
+            return self.move(node, merged, tensors.other(indices), new.raw)
+        most, axis = 2**16 - 2, node.attrs["axis"]
+        count = maximum(indices.shape[axis], updates.shape[axis])
+        places = self.limited(tensors.other(indices), count, most, f"a scatter adds at most {most} terms")
+        total = Fixed(tensors.apply, widened(old).raw, bits, -(most + 1) * 2**15, (most + 1) * 2**15)
+        self.move(node, total, places, widened(new).raw)
 
     def linear(self, node: Node) -> None:
         tensors, y = self.tensors, node.output

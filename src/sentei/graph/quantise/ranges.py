@@ -103,6 +103,9 @@ def _softmax_scores(graph: Graph) -> set[Value]:
     for node in reversed(graph.nodes):
         if node.op == "exp" and node.inputs[0].node.op == "sub" and is_maximum(node.inputs[0].node.inputs[1]):
             scores.add(node.inputs[0])
-        elif node.op in (*MOVES, "add", "sub", "where", "max", "reduce", "concat", "pad") and node.output in scores:
+        elif (
+            node.op in (*MOVES, "add", "sub", "where", "max", "reduce", "concat", "pad", "scatter")
+            and node.output in scores
+        ):
             scores.update(node.inputs)
     return scores

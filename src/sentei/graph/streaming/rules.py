@@ -87,7 +87,7 @@ class Rules:
 
     def _rowwise(self, node: Node, x: Timed) -> bool:
         across = node.op == "reduce" and x.axis not in node.attrs["axes"]
-        return across or node.op in ELEMENTWISE or node.op in ("linear", "transpose")
+        return across or node.op in ELEMENTWISE or node.op in ("linear", "transpose", "top", "cumsum", "scatter")
 
     def _copy(self, node: Node, *inputs: Part, **changes: Any) -> Value:
         return self.graph.add(node.op, *map(value_of, inputs), **{**node.attrs, **changes})
@@ -197,6 +197,21 @@ class Rules:
             refuse(node.layer, "picks steps out of the sequence by index")
         shift = value_of(indices).rank - 1 if x.axis > axis else 0
         return replace(x, value=self._copy(node, x, indices), axis=x.axis + shift)
+
+    def _top(self, node: Node, x: Timed) -> Part:
+        if x.axis == x.value.rank - 1:
+            refuse(node.layer, "sorts the steps of the sequence")
+        return self._each_step(node, x)
+
+    def _cumsum(self, node: Node, x: Timed) -> Part:
+        if x.axis == node.attrs["axis"]:
+            refuse(node.layer, "keeps a running sum of integers, or of a short fixed length, over the steps")
+        return self._each_step(node, x)
+
+    def _scatter(self, node: Node, *inputs: Part) -> Part:
+        if any(isinstance(x, Timed) and x.axis == node.attrs["axis"] for x in inputs):
+            refuse(node.layer, "moves steps of the sequence by index")
+        return self._elementwise(node, *inputs)
 
     def _padded(self, node: Node, x: Timed, count: Index, fill: float) -> Timed:
         if not isinstance(count, int):

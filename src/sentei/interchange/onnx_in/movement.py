@@ -14,7 +14,6 @@ from sentei.graph.operators import FLOAT, broadcast
 from sentei.graph.ops import apply
 from sentei.interchange.onnx_in.file import dtype_of
 from sentei.interchange.onnx_in.table import Indices, Ints, Scope, Tensor, constant, held, held_dtype, operator, tagged
-from sentei.kernels.identity import identity
 
 _FAR = 10**9 - 1  # exporters write "to the end" as this or more
 
@@ -225,19 +224,8 @@ def scatter_nd(
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Literal["none", "add", "max", "min"] = "none"
 ) -> Value:
-    """Each position of the axis looks through all the indices, which suits short axes."""
-    x, indices, updates = (ops.move_axis(each, axis, -1) for each in (x, ops.cast(indices, np.int64), updates))
-    margins = [(0, size - used) for size, used in zip(x.shape[:-1], indices.shape[:-1], strict=True)]
-    hits = ops.pad(composite.one_hot(indices, x.shape[-1], wrap=True), [*margins, (0, 0), (0, 0)])  # [..., updates, n]
-    updates = ops.pad(updates, [*margins, (0, 0)])
-    if reduction == "none":  # the last update wins
-        source = ops.reduce(composite.where(hits, composite.positions_along(x.graph, hits.shape, -2), -1), "max", [-2])
-        y = composite.where(apply("less", source, 0), x, composite.take_along_axis(updates, source, -1))
-    else:
-        kind = "sum" if reduction == "add" else reduction
-        chosen = composite.where(hits, ops.unsqueeze(updates, -1), identity(kind, x.dtype))
-        y = apply(reduction, x, ops.reduce(chosen, kind, [-2]))
-    return ops.move_axis(y, -1, axis)
+    kind = {"none": "set", "add": "sum"}.get(reduction, reduction)
+    return composite.scatter_into_corner(x, indices, updates, axis, kind, wrap=True)
 
 
 @operator("ReverseSequence", moves=True)

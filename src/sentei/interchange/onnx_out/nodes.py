@@ -9,7 +9,7 @@ import numpy as np
 from sentei.codegen.index import Expr, Index, product
 from sentei.errors import UnsupportedError
 from sentei.graph.ir import Node, Value
-from sentei.graph.operators import BOOL, FLOAT, INT32, INT64
+from sentei.graph.operators import BOOL, FLOAT, INT32, INT64, broadcast
 from sentei.interchange.onnx_out import layers, patterns, recurrent
 from sentei.interchange.onnx_out.writer import Input, Writer
 
@@ -152,10 +152,54 @@ def _gather(writer: Writer, x: Value, indices: Value, axis: int) -> str:
     return writer.add("Gather", x, indices if indices.dtype.itemsize >= 4 else writer.cast(indices, INT64), axis=axis)
 
 
+def _widened(writer: Writer, x: Value) -> Input:
+    """Runtimes lack kernels for the narrow types."""
+    return x if x.dtype.itemsize >= 4 else writer.cast(x, INT32)
+
+
+def _scatter(writer: Writer, x: Value, indices: Value, updates: Value, axis: int, kind: str) -> str:
+    """ONNX's operator does not broadcast, and in this opset has no maximum or minimum."""
+    others = broadcast(x.graph, *((*each.shape[:axis], 1, *each.shape[axis + 1 :]) for each in (x, indices, updates)))
+    count = updates.shape[axis] if indices.shape[axis] == 1 else indices.shape[axis]
+    old, places, new = (
+        writer.add("Expand", _widened(writer, each), writer.sizes((*others[:axis], size, *others[axis + 1 :])))
+        for each, size in ((x, x.shape[axis]), (indices, count), (updates, count))
+    )
+    if kind in ("set", "sum"):
+        y = writer.add("ScatterElements", old, places, new, axis=axis, reduction="add" if kind == "sum" else "none")
+    else:  # each place looks through all the updates, which lie along a new last axis
+        places, new = (
+            writer.add("Transpose", writer.add("Unsqueeze", each, writer.sizes([x.rank])), perm=_swap(x.rank, axis))
+            for each in (places, new)
+        )
+        own = writer.add("Unsqueeze", _iota(writer, x.shape[axis]), writer.sizes(range(1, x.rank - axis + 1)))
+        hits = writer.add("Equal", writer.cast(places, INT64), own)
+        chosen = writer.add("Where", hits, new, writer.add("Unsqueeze", old, writer.sizes([x.rank])))
+        best = writer.add(f"Reduce{kind.capitalize()}", chosen, axes=[x.rank], keepdims=0)
+        y = writer.add(kind.capitalize(), old, best)
+    return y if x.dtype.itemsize >= 4 else writer.cast(y, x.dtype)
+
+
+def _swap(last: int, axis: int) -> list[int]:
+    return [*range(axis), last, *range(axis + 1, last), axis]
+
+
+def _top(writer: Writer, x: Value, count: Index, largest: bool) -> str:
+    keys = _widened(writer, x)
+    if x.dtype == FLOAT:  # runtimes put NaN anywhere
+        keys = writer.add("Where", writer.add("IsNaN", x), np.array(np.inf, FLOAT), x)
+    return writer.add_all("TopK", 2, keys, writer.sizes([count]), largest=int(largest))[1]
+
+
+def _cumsum(writer: Writer, x: Value, axis: int) -> str:
+    y = writer.add("CumSum", _widened(writer, x), writer.scalar(axis))
+    return y if x.dtype.itemsize >= 4 else writer.cast(y, x.dtype)
+
+
 def _reduce(writer: Writer, x: Value, kind: str, axes: tuple[int, ...]) -> str:
     if not axes:
         return writer.name(x)
-    wide = x if x.dtype.itemsize >= 4 else writer.cast(x, INT32)
+    wide = _widened(writer, x)
     if kind == "sum":
         y = writer.add("ReduceSum", wide, writer.sizes(axes))
     else:
@@ -177,6 +221,9 @@ _WRITERS: dict[str, Callable[..., Any]] = {
     "concat": lambda writer, *parts, axis: writer.add("Concat", *parts, axis=axis),
     "pad": _pad,
     "gather": _gather,
+    "scatter": _scatter,
+    "top": _top,
+    "cumsum": _cumsum,
     "reduce": _reduce,
     "linear": layers.linear,
     "conv": layers.conv,

@@ -12,7 +12,7 @@ from sentei.errors import UnsupportedError
 from sentei.graph import composite, ops
 from sentei.graph.composite import where
 from sentei.graph.ir import Value
-from sentei.graph.operators import BOOL, INT64
+from sentei.graph.operators import BOOL
 from sentei.graph.ops import apply
 from sentei.interchange.torch_in.operators.call import Call, Table, plain
 
@@ -78,25 +78,13 @@ def _select_scatter(call: Call, x: Value, new: Value, axis: int, position: Index
     return _slice_scatter(call, x, ops.unsqueeze(new, axis), axis, _from_start(x, axis, position), None, 1)
 
 
-def _write(x: Value, hits: Value, new: Value, axis: int, accumulate: bool) -> Value:
-    """`hits` and `new` have an axis of writes before `axis`. Of several writes to one place, the last stays."""
-    if accumulate:
-        return x + ops.reduce(where(hits, new, 0), "sum", [axis])
-    turn = composite.positions_along(x.graph, hits.shape, axis)
-    last = ops.reduce(where(hits, turn, -1), "max", [axis], keep=True)
-    wide = INT64 if x.dtype == BOOL else x.dtype
-    written = ops.reduce(where(apply("equal", turn, last), ops.cast(new, wide), 0), "sum", [axis])
-    return where(apply("less", ops.squeeze(last, [axis]), 0), x, ops.cast(written, x.dtype))
-
-
 def _scatter(call: Call, x: Value, axis: int, indices: Value, new: Any, reduce: str | None = None) -> Value:
-    axis, new = ops.axis_of(x.rank, axis), call.convert(new)
-    if reduce not in (None, "add") or any(i != axis and n != x.shape[i] for i, n in enumerate(indices.shape)):
-        raise UnsupportedError("scatter with a product, or into only part of the other axes")
+    new = call.convert(new)
+    if reduce not in (None, "add"):
+        raise UnsupportedError("scatter with a product")
     for i in range(new.rank):
         new = ops.narrow(new, i, 0, indices.shape[i])
-    hits = ops.move_axis(composite.one_hot(indices, x.shape[axis]), -1, axis + 1)
-    return _write(x, hits, ops.unsqueeze(new, axis + 1) if new.rank else new, axis, reduce == "add")
+    return composite.scatter_into_corner(x, indices, new, axis, "sum" if reduce else "set")
 
 
 def _index_put(call: Call, x: Value, indices: list[Any], new: Value, accumulate: bool) -> Value:
@@ -112,11 +100,10 @@ def _index_put(call: Call, x: Value, indices: list[Any], new: Value, accumulate:
     before, sizes, after = x.shape[:axis], x.shape[axis : axis + len(picks)], x.shape[axis + len(picks) :]
     places = composite.pick(ops.reshape(ops.iota(x.graph, product(sizes)), sizes), picks)  # type: ignore[arg-type]
     count = product(places.shape)
-    new = ops.reshape(ops.expand(new, (*before, *places.shape, *after)), (*before, count, 1, *after))
-    hits = apply("equal", ops.reshape(places, (count, 1)), ops.iota(x.graph, product(sizes)))
-    hits = ops.with_rank(ops.reshape(hits, hits.shape + (1,) * len(after)), new.rank)
+    new = ops.reshape(ops.expand(new, (*before, *places.shape, *after)), (*before, count, *after))
+    places = ops.reshape(places, (1,) * len(before) + (count,) + (1,) * len(after))
     flat = ops.reshape(x, (*before, product(sizes), *after))
-    return ops.reshape(_write(flat, hits, new, axis, accumulate), x.shape)
+    return ops.reshape(composite.scatter(flat, places, new, axis, "sum" if accumulate else "set"), x.shape)
 
 
 def _index_add(call: Call, x: Value, axis: int, indices: Value, new: Value, alpha: Any) -> Value:
