@@ -78,15 +78,6 @@ def enter_all(nets, chunk, expected):
     return entrants | {name: Entrant([partial(net, chunk, STATE)], []) for name, net in nets.items()}
 
 
-def steady_times(entrants):
-    """Each has 20 turns of 20 bursts. After another has filled the caches, it takes dozens of calls to settle."""
-    turns = [
-        {name: race_entrants({name: each}, rounds=20, burst=5e-4)[name] for name, each in entrants.items()}
-        for _ in range(20)
-    ]
-    return {name: min(turn[name] for turn in turns) for name in entrants}
-
-
 def first_answer(program):
     """Seconds on the clock and of CPU: the medians of five fresh processes.
 
@@ -119,7 +110,7 @@ def main():
     expected = listen(reference, chunks)
     errors = {name: np.abs(listen(net, chunks) - expected).max() for name, net in nets.items()}
     chunk = chunks[len(chunks) // 2]
-    times = steady_times(enter_all(nets, chunk, reference(chunk, STATE)[0].item()))
+    times = race_entrants(enter_all(nets, chunk, reference(chunk, STATE)[0].item()), rounds=100)
     best = min(seconds for name, seconds in times.items() if name not in nets)
 
     print(f"{len(chunks)} chunks, {np.mean(expected > 0.5):.0%} of them speech.\n")

@@ -136,21 +136,29 @@ class _Tile:
                     for start, length in tiles(b, count, height, "row"):
                         self.compute(top + line, partial(add, first + start), length, vectors)
             return
-        # A last row or two go singly. A longer remainder fills its tile by repeating its final row.
-        rest = count % height
-        singles = b.let("singles", rest * (1 - minimum(maximum(rest - height // 3, 0), 1)))
-        tall = b.let("tall", count - singles)
-        # Weights that the cache cannot hold are fetched once, for the singles too.
-        fetch_once = typical(self.panels.steps * self.panels.columns) * 4 > b.machine.cache > 0
+        weight_bytes, half = 4 * typical(self.panels.steps * self.panels.columns), height // 2
+        near, fetch_once = weight_bytes <= b.machine.near_cache, weight_bytes > b.machine.cache > 0
+        # Left-over rows go singly if the weights are near. Otherwise only a lone one does, and several fill a whole or
+        # a half tile by repeating the last. Weights that the cache cannot hold are fetched once for all the rows.
+        rest = b.let("rest", count % height)
+        singles = rest if near else b.let("singles", rest * _at_most(rest, 1))
+        few = count if fetch_once else rest
+        short = 0 if near or half < 2 else b.let("short", (rest - singles) * _at_most(few, half))
+        tall = b.let("tall", count - singles - short)
         with b.when(tall):
             for vectors in self.columns(height):
                 with b.loop(lines, "line") as line:
                     with b.loop(ceil_div(tall, height), "row") as row:
-                        rows = partial(_clamped, first + row * height, first + tall - 1)
+                        start = first + row * height
+                        rows = partial(add, start) if near else partial(_clamped, start, first + tall - 1)
                         self.compute(top + line, rows, height, vectors)
                     if fetch_once:
-                        with b.loop(singles, "row") as row:
-                            self.compute(top + line, partial(add, first + tall + row), 1, vectors)
+                        with b.when(singles):
+                            self.compute(top + line, partial(add, first + tall), 1, vectors)
+        if short != 0:
+            with b.when(short), b.loop(lines, "line") as line:
+                for vectors in self.columns(half):
+                    self.compute(top + line, partial(_clamped, first + tall, first + count - 1), half, vectors)
         if singles != 0:
             with b.when(1 - tall if fetch_once else 1), b.loop(lines, "line") as line, b.loop(singles, "row") as row:
                 for vectors in self.columns(1):
@@ -258,6 +266,11 @@ class _Tile:
             for ((start, span),) in spans(b, Axis(0, count)):
                 sums = [b.load(tile + ((r * window + w) * pitch + start), lanes) for w in range(window)]
                 self.write(line, row(r), first + start, span.count, sums)
+
+
+def _at_most(size: Index, limit: int) -> Index:
+    """1 if it is, otherwise 0."""
+    return 1 - minimum(maximum(size - limit, 0), 1)
 
 
 def _turned(b: Builder, i: Index, count: Index, flip: Index) -> Index:
