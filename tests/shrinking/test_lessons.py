@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
-from toy_tasks import classifier
+from toy_tasks import classifier, fit, mlp, points
 
 from sentei.shrinking.lessons import Lessons
 from sentei.shrinking.problem import Problem
 
 
-def drawn(model, data, steps=200):
+def drawn(model, data, steps=200, val=None):
     """The lessons, and the batches of so many steps."""
     options = {"cost": "params", "metric": None, "loss": None, "ignore": [], "precision": "float32", "seed": 0}
-    lessons = Lessons(Problem(model, {"train": data, "val": data}, **options), steps)
+    lessons = Lessons(Problem(model, {"train": data, "val": val or data}, **options), steps)
     torch.manual_seed(0)
     return lessons, list(itertools.islice(lessons.batches(0, 1), steps))
 
@@ -47,6 +47,23 @@ def test_close_calls_are_drawn_most_with_their_own_labels_and_answers(form, step
         assert batch.samples == (50 if "loader" in form else 64)
         assert torch.equal(batch.args[0], x[batch.rows]) and torch.equal(batch.targets, y[batch.rows])
         torch.testing.assert_close(lessons.taught(batch), model(batch.args[0]))
+
+
+def test_a_rare_class_is_not_left_out_for_being_easy():
+    model, (x, y), _ = classifier()
+    margins = -model(x).topk(2)[0].diff()[:, 0]
+    rare = torch.where(y == 0, margins, 0).topk(5)[1]
+    rows = torch.cat([rare, (y != 0).nonzero()[:, 0]])
+    labels = torch.cat([batch.targets for batch in drawn(model, (x[rows], y[rows]))[1]])
+    assert (labels == 0).float().mean() > 5 / len(rows)
+
+
+def test_data_that_the_original_has_memorised_is_drawn_evenly():
+    x, _ = points(64, 0)
+    torch.manual_seed(0)
+    y = torch.randint(3, (64,))
+    batches = drawn(fit(mlp(), (x,), y, steps=300), (x, y), 10, val=points(600, 1))[1]
+    assert torch.cat([batch.rows for batch in batches]).bincount().tolist() == [10] * 64
 
 
 def test_the_users_own_sampler_is_followed():

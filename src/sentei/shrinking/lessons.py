@@ -17,6 +17,8 @@ from sentei.shrinking.problem import SAMPLE_BYTES, Problem
 
 EASIEST = 0.035  # the chance that an epoch includes the easiest sample; the hardest is always in
 POOL = 3  # samples looked at for each that is trained on: the mean chance is about a third
+FRESH = 2048  # validation samples that are compared with the training data
+CLOSE = 0.1  # the share of them that count as close calls
 
 
 class Lessons:
@@ -57,7 +59,7 @@ class Lessons:
 
     def _look(self, choosing: bool) -> None:
         problem = self.problem
-        doubts = torch.zeros(len(self.pool))
+        classes, doubts = torch.zeros_like(self.pool), torch.zeros(len(self.pool))
         answers: list[Tensor] = []
         # Other data may be augmented afresh each time that it is read.
         keeping = problem.train.is_arrays and len(self.pool) * problem.output_bytes <= SAMPLE_BYTES
@@ -67,14 +69,23 @@ class Lessons:
             if output.shape[:1] != places.shape:  # its rows are not the samples
                 return
             if choosing:
-                doubts[places] = problem.objective.doubts(output).nan_to_num().float().cpu()
+                classes[places], doubts[places] = problem.objective.choices(output)
             if keeping := keeping and outputs is output and (not answers or answers[0].shape[1:] == output.shape[1:]):
                 answers.append(output)
         self.answers = torch.cat(answers) if keeping else None
-        if choosing:
+        if choosing and not self._is_memorised(doubts):
             # By rank, so that the scale of the outputs does not matter. Equals share the highest of their ranks.
             ranks = torch.searchsorted(doubts.sort()[0], doubts, right=True) / len(doubts)
-            self.chances = EASIEST + (1 - EASIEST) * ranks.square()
+            sizes = classes.bincount()
+            least = (EASIEST * sizes.max() / sizes[classes]).clamp(max=1)  # a rare class would be forgotten
+            self.chances = least + (1 - least) * ranks.square()
+
+    def _is_memorised(self, doubts: Tensor) -> bool:
+        """Whether close calls are much rarer here than on new data. Then samples are scarce, and none can be spared."""
+        problem = self.problem
+        batches = problem.take(problem.val.once(problem.batch_size, shuffle=True), FRESH)
+        fresh = torch.cat([problem.objective.choices(main_output(problem.taught(batch)))[1] for batch in batches])
+        return bool((doubts >= fresh.quantile(1 - CLOSE)).float().mean() < 0.75 * CLOSE)
 
     def _draws(self) -> Iterator[Tensor]:
         size, waiting = min(self.problem.train.batch_size, len(self.pool)), self.pool[:0]

@@ -81,13 +81,19 @@ class Objective:
             )
         return targets.long().flatten() if self.kind == "classes" else targets.to(output.dtype).reshape(output.shape)
 
-    def doubts(self, output: Tensor) -> Tensor:
-        """[samples]: from 0 where the first choice of class is far ahead of the second, to 1 where they are level."""
+    def choices(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """For each sample, on the CPU: the class that it is given most, and the doubt about that.
+
+        The doubt runs from 0, where the first choice is far ahead of the second, to 1 where they are level.
+        """
         logits = self.logits(output)
         if self.kind == "classes":
-            best = logits.topk(min(2, logits.shape[1]))[0]
-            logits = best[:, 0] - best[:, -1]
-        return (1 / (1 + logits.abs())).reshape(len(output), -1).mean(1)
+            best, classes = logits.topk(min(2, logits.shape[1]))
+            margins, classes = best[:, 0] - best[:, -1], classes[:, 0]
+        else:
+            margins, classes = logits.abs(), (logits > 0).long()
+        doubts = (1 / (1 + margins)).reshape(len(output), -1).mean(1).nan_to_num().float()
+        return classes.reshape(len(output), -1).cpu().mode(1)[0], doubts.cpu()
 
     def task_loss(self, outputs: Any, targets: Any) -> Tensor:
         """The user's loss, or cross-entropy, binary cross-entropy or mean squared error."""

@@ -73,9 +73,9 @@ class Problem:
     def _look_at(self, batches: Iterator[Batch]) -> list[tuple[Any, Any]]:
         """The original's outputs and the targets, for enough samples to tell what the task is."""
         wanted = min(FIRST_SAMPLES, SAMPLE_BYTES // max(self.output_bytes, 1))
-        return [(self._first_outputs(batch), batch.targets) for batch in self._take(batches, wanted)]
+        return [(self._first_outputs(batch), batch.targets) for batch in self.take(batches, wanted)]
 
-    def _take(self, batches: Iterator[Batch], samples: int) -> list[Batch]:
+    def take(self, batches: Iterator[Batch], samples: int) -> list[Batch]:
         """Batches up to a number of samples, or until they and their outputs would take too much memory."""
         taken: list[Batch] = []
         held = 0
@@ -130,8 +130,8 @@ class Problem:
         wanted = int(share * np.clip(SAMPLE_MACS / max(self.before.macs, 1), *SAMPLES))
         size = max(min(self.batch_size, wanted // 4, (self.train.rows or wanted) // 8), 8)
         if rows is None or len(rows) < wanted:
-            return self._take(self.sound(self.train.once(size, shuffle=True)), wanted)
-        return self._take(self.sound(self.train.at(rows.split(size), size)), wanted)
+            return self.take(self.sound(self.train.once(size, shuffle=True)), wanted)
+        return self.take(self.sound(self.train.at(rows.split(size), size)), wanted)
 
     def evaluate(self, model: nn.Module, source: Source, precision: str = "float32") -> Estimate:
         """The model's score. Every call sees the same batches in the same order, so scores can be compared in pairs."""
