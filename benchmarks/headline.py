@@ -8,8 +8,7 @@ point. Their figures are interpolated. Models are kept in the cache folder; empt
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, mean
 
@@ -17,7 +16,7 @@ import pruning_rivals as rivals
 import torch
 from mcu_float import GCC, PEER_FLAGS, peer_source, run_peer
 from peers import enter_all, enter_net
-from shrink_sizes import FIRST_KEEP, LADDER, SHORT, Job, Runner, ranked, tuned
+from shrink_sizes import Job, Runner, at_rung, straddle, tuned
 from tasks import CACHE, TASKS, accuracy
 from timing import micros, print_header, print_row
 from torch import nn
@@ -46,9 +45,7 @@ class Contest:
         if not path.exists():
             original = self.task.original(seed)
             if side in RIVALS:
-                job = replace(self.rival, keep=keep)
-                if self.share == SHORT:  # a short run's best rate depends on how deep the cut is
-                    job = ranked(self.runner, [replace(job, rate=rate) for rate in rivals.RATES])[0]
+                job = at_rung(self.runner, self.rival, keep)
                 settings = (job.variant, job.rate, seed, RIVALS[side])
                 model = rivals.torch_pruning(original, self.train, keep, self.steps, *settings)
             else:
@@ -70,23 +67,11 @@ class Contest:
     def within_a_point(self, side: str, score: Callable[[nn.Module], float]) -> Blend:
         baseline = mean(self.float_accuracy(self.task.original(seed)) for seed in self.seeds)
 
-        @cache
-        def models(rung: int) -> list[nn.Module]:
-            return [self.task.original(s) if rung < 0 else self.model(side, LADDER[rung], s) for s in self.seeds]
+        def models(keep: float) -> list[nn.Module]:
+            return [self.model(side, keep, seed) if keep < 1 else self.task.original(seed) for seed in self.seeds]
 
-        @cache
-        def drop(rung: int) -> float:
-            return 100 * (baseline - mean(map(score, models(rung))))
-
-        rung = LADDER.index(FIRST_KEEP[self.share])
-        while rung >= 0 and drop(rung) > 1:
-            rung -= 1
-        while rung + 1 < len(LADDER) and drop(rung + 1) <= 1:
-            rung += 1
-        beyond = min(rung + 1, len(LADDER) - 1)
-        share = (1 - drop(rung)) / (drop(beyond) - drop(rung)) if beyond > rung else 0.0
-        parts = ((rung, 1 - share), (beyond, share))
-        return [(model, weight / len(self.seeds)) for each, weight in parts for model in models(each)]
+        rungs = straddle(lambda keep: 100 * (baseline - mean(map(score, models(keep)))), self.share)
+        return [(model, weight / len(self.seeds)) for keep, weight in rungs.items() for model in models(keep)]
 
     def host_seconds(self, sides: dict[str, Blend]) -> dict[str, float]:
         """Each side on its quickest runtime, all in one race."""

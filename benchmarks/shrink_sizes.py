@@ -10,11 +10,13 @@ the file named by --results, so the command can be stopped and run again; delete
 
 import argparse
 import json
+import math
 import multiprocessing
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean, mean
 
@@ -117,25 +119,46 @@ def tuned(runner: Runner, method: str, task: str, share: float) -> Job:
     return ranked(runner, [replace(job, variant=variant, rate=rate) for variant in variants for rate in rates])[0]
 
 
+def at_rung(runner: Runner, job: Job, keep: float) -> Job:
+    """The job at another size. A rival's best rate in a short run depends on how deep the cut is."""
+    job = replace(job, keep=keep)
+    if job.rate and job.share == SHORT:
+        return ranked(runner, [replace(job, rate=rate) for rate in rivals.RATES])[0]
+    return job
+
+
+def straddle(drop: Callable[[float], float], share: float) -> dict[float, float]:
+    """Walk the ladder to the values of `keep` on either side of one point, and weigh them to interpolate there.
+
+    `drop(keep)` is in points. A `keep` of 1 is the original. Where the ladder ends first, its last rung stands alone.
+    """
+    rungs, drop = (1.0, *LADDER), cache(drop)
+    at = rungs.index(FIRST_KEEP[share])
+    while drop(rungs[at]) > 1:
+        at -= 1
+    while at + 1 < len(rungs) and drop(rungs[at + 1]) <= 1:
+        at += 1
+    if at + 1 == len(rungs):
+        return {rungs[at]: 1.0}
+    within, beyond = rungs[at : at + 2]
+    weight = (1 - drop(within)) / (drop(beyond) - drop(within))
+    return {within: 1 - weight, beyond: weight}
+
+
 def crossing(runner: Runner, job: Job, seeds: range) -> tuple[float, str]:
-    """Walk the ladder until the mean drop crosses one point. Gives the parameters there, marked if off the ladder."""
+    """The parameters at which the mean drop crosses one point, marked if that is beyond the ladder."""
 
-    def rung(index: int) -> tuple[float, float]:
-        here = replace(job, keep=LADDER[index])
-        if job.rate and job.share == SHORT:  # a short run's best rate depends on how deep the cut is
-            here = ranked(runner, [replace(here, rate=rate) for rate in rivals.RATES])[0]
-        jobs = [replace(here, seed=seed) for seed in seeds]
-        return mean(row["params"] for row in runner.run(jobs)), mean(map(runner.drop, jobs))
+    def jobs(keep: float) -> list[Job]:
+        here = at_rung(runner, job, keep) if keep < 1 else Job("original", job.task, 0)
+        return [replace(here, seed=seed) for seed in seeds]
 
-    index = LADDER.index(job.keep)
-    size, drop = rung(index)
-    step = 1 if drop <= 1 else -1
-    while 0 <= (index := index + step) < len(LADDER):
-        next_size, next_drop = rung(index)
-        if (next_drop <= 1) != (drop <= 1):
-            return size * (next_size / size) ** ((1 - drop) / (next_drop - drop)), ""
-        size, drop = next_size, next_drop
-    return size, "< " if step == 1 else "> "
+    def drop(keep: float) -> float:
+        runner.run(jobs(keep))
+        return mean(map(runner.drop, jobs(keep)))
+
+    rungs = straddle(drop, job.share)
+    size = math.prod(mean(row["params"] for row in runner.run(jobs(keep))) ** w for keep, w in rungs.items())
+    return size, "< " if len(rungs) == 1 else ""
 
 
 def ladder(runner: Runner, tasks: list[str], seeds: range, share: float, methods: list[str]) -> None:
