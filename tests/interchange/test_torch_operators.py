@@ -133,6 +133,10 @@ WRITES = {
     "steps": lambda x: (written(x, np.s_[:, 1::2], x[:, ::2]), written(x, np.s_[..., ::3], 2), written(x, -1, x[0])),
     "masks": lambda x: (written(x, x > 0, 2), written(x, x[..., 0] > 0, 0), written(x, np.s_[:, w(6) > 0], 1)),
     "indices": lambda x: (written(x, np.s_[:, [4, 1]], x[:, :2]), x.index_add(1, torch.tensor([1, 1]), x[:, 2:4])),
+    "scatter into a corner": lambda x: (
+        x.scatter(1, x.argmax(1, True)[:1, :, :2], x),
+        x.scatter(2, x[:1].argsort(), 3),
+    ),
     "scatter": lambda x: (x.scatter(1, x.argmax(1, True), 9), x.scatter_add(2, whole(x).abs() % 3, x)),
     "views": through_a_view,
     "layers after a write": lambda x: F.dropout(F.batch_norm(x, w(6), w(6).exp()), training=False).to(torch.float64),

@@ -185,13 +185,15 @@ def scatter(x: Value, indices: Value, updates: Value, axis: int, kind: str = "se
 
 def scatter_into_corner(x: Value, indices: Value, updates: Value, axis: int, kind: str, *, wrap: bool = False) -> Value:
     """`torch.scatter` and ONNX's ScatterElements, where `indices` may be shorter than `x` on the other axes."""
-    for other, (size, used) in enumerate(zip(x.shape, indices.shape, strict=True)):
-        if other != ops.axis_of(x.rank, axis) and isinstance(size - used, int) and size != used:
-            corner, rest = split(x, other, [used, size - used])
-            return ops.concat([scatter_into_corner(corner, indices, updates, axis, kind, wrap=wrap), rest], other)
-        if other != ops.axis_of(x.rank, axis):
-            x.graph.require_equal(size, used, "a scatter into only part of an axis needs a fixed size")
-    return scatter(x, indices, updates, axis, kind, wrap=wrap)
+    axis = ops.axis_of(x.rank, axis)
+    margins = [(0, 0 if i == axis else size - indices.shape[i]) for i, size in enumerate(x.shape)]
+    if all(after == 0 for _, after in margins):
+        return scatter(x, indices, updates, axis, kind, wrap=wrap)
+    # The missing indices point to a spare place in front of the axis.
+    spare = ops.pad(x, [(int(i == axis), 0) for i in range(x.rank)])
+    places = ops.pad(_inside(indices, x.shape[axis], wrap) + 1, margins)
+    y = scatter(spare, places, ops.pad(ops.expand(updates, indices.shape), margins), axis, kind)
+    return ops.narrow(y, axis, 1, x.shape[axis])
 
 
 def frames(x: Value, axis: int, length: Index, step: int) -> Value:
