@@ -140,7 +140,7 @@ def test_every_flipped_bit_in_the_tensors_or_the_description_is_refused(path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (FIXTURE.read_bytes().replace(b'version\\":1', b'version\\":2'), "format version 2.*upgrade"),
+        (FIXTURE.read_bytes().replace(b'version\\":1', b'version\\":9'), "format version 9.*upgrade"),
         (FIXTURE.read_bytes() + b"more", "damaged"),
         (b"PK\x03\x04" + bytes(100), "not a .sentei file"),
         (safetensors.numpy.save({"weight": np.zeros(3)}), "sentei did not write it"),

@@ -85,6 +85,17 @@ def test_files_of_version_1_still_run_and_stream(file, tolerance):
         assert answer["more"][0].shape == (2, 4) and answer["more"][1] is None
 
 
+def test_a_file_gets_the_oldest_version_that_can_hold_it(tmp_path):
+    for version in (1, 2):
+        sentei.save(sentei.load(HERE / f"net-v{version}.sentei"), tmp_path / "net.sentei")
+        assert container.read(tmp_path / "net.sentei").version == version
+
+
+def test_a_file_of_version_2_still_runs():
+    """It adds the running sum of a row at the places that would sort it, and must never be saved again."""
+    assert sentei.load(HERE / "net-v2.sentei")([[3.0, 1.0, 2.0]]).tolist() == [[9, 4, 6]]
+
+
 def test_loading_a_net_does_not_import_torch():
     code = "import sys, sentei; sentei.load(sys.argv[1]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, HERE / "net-v1.sentei"], check=True)

@@ -73,7 +73,7 @@ class Session:
 
     @cached_property
     def lessons(self) -> Lessons:
-        return Lessons(self.problem, self.budget * self.ranks.world)
+        return Lessons(self.problem, self.budget * self.ranks.world if self.training.distil else 0)
 
     def cut(self, model: nn.Module, cost: float) -> nn.Module:
         """A copy that costs at most `cost`, by reconstruction. It spends no steps."""

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 from sentei.atomic import write_atomically
 from sentei.errors import SenteiError, UnsupportedError
 
-VERSION = 1
+VERSION = 2  # the newest that can be read. A file gets the oldest that can hold it.
 MAX_HEADER_BYTES = 64 << 20
 MAX_FILE_BYTES = 32 << 30
 _BLANK = "00000000"  # in place of the checksum while it is computed
@@ -52,18 +52,21 @@ def write(
     body: Mapping[str, Any],
     tensors: Mapping[str, Any],
     framework: Framework = "numpy",
+    version: int = 1,
 ) -> None:
     """Save a JSON `body` and tensors. Those of torch must be contiguous, on the CPU, and share no memory."""
     _require_path(path)
-    write_atomically(path, encode(kind, body, tensors, framework))
+    write_atomically(path, encode(kind, body, tensors, framework, version))
 
 
-def encode(kind: str, body: Mapping[str, Any], tensors: Mapping[str, Any], framework: Framework = "numpy") -> bytes:
+def encode(
+    kind: str, body: Mapping[str, Any], tensors: Mapping[str, Any], framework: Framework = "numpy", version: int = 1
+) -> bytes:
     """The contents of a file."""
     if framework == "numpy":
         tensors = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     serialise = import_module(f"safetensors.{framework}").save
-    header = json.dumps({"crc32": _BLANK, "version": VERSION, "kind": kind, "body": body}, separators=(",", ":"))
+    header = json.dumps({"crc32": _BLANK, "version": version, "kind": kind, "body": body}, separators=(",", ":"))
     header = header.replace(_BLANK, _checksum(header, serialise(dict(tensors))), 1)
     data = serialise(dict(tensors), {"sentei": header})  # one key, since safetensors writes several in a random order
     if _table_size(data) > MAX_HEADER_BYTES or len(data) > MAX_FILE_BYTES:

@@ -53,6 +53,7 @@ OPERATORS: dict[str, dict[str, str]] = {
     "rescale": {"shift": "int", "width": "int"},
     "lookup": {"table": "tensor", "low": "int", "shift": "int"},
 }
+_SINCE = {"scatter": 2, "top": 2, "cumsum": 2}  # the format version of those that were not in the first
 CELL = {
     "kind": "text",
     **dict.fromkeys(("wx", "wh", "bias"), "tensor"),
@@ -87,6 +88,11 @@ def write_graph(graph: Graph, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
         "requirements": [[writer.value("size", slack), reason] for slack, reason in graph.requirements.items()],
         "example": {name: int(size) for name, size in graph.example.items()},
     }
+
+
+def version_of(graph: Graph) -> int:
+    """The oldest format version that has all its operators."""
+    return max((_SINCE.get(node.op, 1) for node in live_nodes(graph)), default=1)
 
 
 class _Writer:

@@ -7,7 +7,7 @@ import numpy as np
 from sentei.errors import SenteiError
 from sentei.runtime import Names, Net
 from sentei.storage import container
-from sentei.storage.graphs import read_graph, write_graph
+from sentei.storage.graphs import read_graph, version_of, write_graph
 
 
 def save_net(net: Net, path: str | os.PathLike[str]) -> None:
@@ -15,7 +15,7 @@ def save_net(net: Net, path: str | os.PathLike[str]) -> None:
     body = {"precision": net.precision, "threads": net.threads, "graph": write_graph(net.graph, tensors)}
     if names := net.names.record():
         body["names"] = names
-    container.write(path, "net", body, tensors)
+    container.write(path, "net", body, tensors, version=version_of(net.graph))
 
 
 def load_net(file: container.Container) -> Net:
