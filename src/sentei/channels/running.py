@@ -111,9 +111,13 @@ def copy_model(model: Model, values: Mapping[str, Tensor] | None = None) -> Mode
             memo.setdefault(id(tensor), tensor.detach().clone())
     try:
         with torch.inference_mode(False):
-            return copy.deepcopy(model, memo)
+            copied = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise UnsupportedError(f"the model cannot be copied: {error}") from error
+    for module in () if values else copied.modules():
+        if isinstance(module, nn.RNNBase):  # copying scatters the weights, which cuDNN would gather again on every call
+            module.flatten_parameters()
+    return copied
 
 
 def tensors_in(value: Any, seen: set[int] | None = None) -> list[Tensor]:
