@@ -40,6 +40,14 @@ def test_the_host_cost_gives_whole_vectors():
     assert result.met and result.model.head.in_features == 48
 
 
+def test_the_host_cost_knows_where_winograds_method_saves_work():
+    def estimate(stride):  # the same multiply-adds at either stride
+        model, x = nn.Conv2d(64, 64, 3, stride, 1), torch.randn(1, 64, 16 * stride, 16 * stride)
+        return Cost("host", "float32", model, trace(model, x), Batch((x,), {}, None, 1)).size().cost
+
+    assert 0.3 < estimate(1) / estimate(2) < 0.6
+
+
 @pytest.mark.parametrize(("cost", "field"), [("cortex-m4", "cycles"), ("flash", "flash")])
 def test_the_estimates_for_a_device_are_near_the_measurement(cost, field):
     model, x = sequences()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -118,19 +118,26 @@ def choose_schemes(
     machine: Machine, weight: np.ndarray, size: Sequence[int], dilation: Sequence[int], pooling: Pooling | None
 ) -> Sequence[Scheme] | None:
     """The quickest scheme for each axis of a result of about this size, or None if the direct product is as quick."""
-    if weight.dtype != FLOAT or not machine.cache or (pooling and {*pooling.kernel, *(2 * d for d in dilation)} != {2}):
+    if weight.dtype != FLOAT or (pooling and {*pooling.kernel, *(2 * d for d in dilation)} != {2}):
         return None
-    channels, vectors = weight.shape[1], [-(-count // machine.lanes) for count in weight.shape[:2]]
+    shares = work_shares(machine, len(weight), weight.shape[1], weight.shape[2:], size, dilation)
+    return _CHOICES[weight.shape[2:]][np.argmin(shares) - 1] if min(shares) < 1 else None
 
-    def cost(schemes: Sequence[Scheme]) -> float:
-        """In vector multiply-adds."""
+
+def work_shares(
+    machine: Machine, columns: Any, channels: Any, kernel: tuple[int, ...], size: Sequence[int], dilation: Sequence[int]
+) -> list[Any]:
+    """The work of the direct product, 1, and then of each choice of schemes. The widths may be arrays of cases."""
+    outer, inner = (np.ceil(count / machine.lanes) for count in (columns, channels))  # in vectors
+    direct = math.prod(size) * math.prod(kernel) * channels * outer
+    shares = [np.ones_like(direct)]
+    for schemes in _CHOICES.get(kernel, ()) if machine.cache else ():
         tiles = static(product(_Tiling(n, s.results, d).tiles for n, s, d in zip(size, schemes, dilation, strict=True)))
         points = math.prod(scheme.results + 2 for scheme in schemes)
-        fetch = 3 if 4 * points * len(weight) * channels < machine.cache // 2 else 10  # of one vector of weights
-        return points * (vectors[0] * (channels + 3) * max(tiles, fetch) + 5 * tiles * sum(vectors))
-
-    best = min(_CHOICES.get(weight.shape[2:], ()), key=cost, default=None)
-    return best if best and cost(best) < 0.85 * math.prod(size) * weight[0].size * vectors[0] else None
+        fetch = np.where(4 * points * columns * channels < machine.cache // 2, 3, 10)  # of one vector of weights
+        work = points * (outer * (channels + 3) * np.maximum(tiles, fetch) + 5 * tiles * (outer + inner))
+        shares.append(np.where(work < 0.85 * direct, work / np.maximum(direct, 1), 1))  # a narrow lead is not trusted
+    return shares
 
 
 @dataclass

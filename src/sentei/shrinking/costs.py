@@ -12,6 +12,7 @@ from sentei.report.records import Size
 from sentei.runtime.precision import PRECISIONS
 from sentei.shrinking.batches import Batch
 from sentei.shrinking.timing import PRICES, count_flash, count_time, read_layers
+from sentei.targets.c.machines import machine_for
 from sentei.targets.host.processor import this_processor
 
 UNITS = {
@@ -41,7 +42,7 @@ class Cost:
         self.coupling, self.samples = coupling, example.samples
         self.widths = np.array([len(group.units) for group in coupling.groups], dtype=np.int64)
         self.prices = np.array(PRICES.get((name, precision), [1.0]))
-        self.counts = self._counter(name, model, example)  # gives [cases, prices]
+        self.counts = self._counter(name, precision, model, example)  # gives [cases, prices]
 
     def __call__(self, widths: np.ndarray) -> np.ndarray:
         return (self.counts(widths) @ self.prices).round(3)
@@ -50,7 +51,7 @@ class Cost:
         macs = round(self.coupling.macs() / self.samples)
         return Size(self.coupling.params(), macs, float(self(self.widths[None])[0]))
 
-    def _counter(self, name: str, model: nn.Module, example: Batch) -> OfWidths:
+    def _counter(self, name: str, precision: str, model: nn.Module, example: Batch) -> OfWidths:
         coupling = self.coupling
         macs = self._sum_of([Term(term.name, term.factor / self.samples, term.axes) for term in coupling.mac_terms])
         if name in ("params", "macs"):
@@ -62,8 +63,8 @@ class Cost:
             tensors = named_tensors(model)
             weights = self._sum_of([term for term in coupling.param_terms if tensors[term.name].dim() > 1])
             return lambda widths: count_flash(layers, outputs(widths), weights(widths))
-        lanes = this_processor().machine.lanes if name == "host" else 1
-        return lambda widths: count_time(layers, outputs(widths), inputs(widths), macs(widths), lanes)
+        machine, floats = this_processor().machine if name == "host" else machine_for(name), precision != "int8"
+        return lambda widths: count_time(layers, outputs(widths), inputs(widths), macs(widths), machine, floats)
 
     def _lengths(self, axes: Sequence[tuple[Units | None, int]]) -> OfWidths:
         """The lengths [cases, axes] of axes that are given by their units and their full length."""

@@ -4,6 +4,7 @@ Each estimate is a sum of counts times prices. `benchmarks/shrink_costs.py` chec
 and with --fit prints the prices.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from sentei.channels.recurrent import GATES, RECURRENT, kind_of
+from sentei.codegen.machine import Machine
+from sentei.kernels.winograd import work_shares
 from sentei.shrinking.batches import Batch
 from sentei.shrinking.taps import Product, watching
 
@@ -42,9 +45,9 @@ class Flash(NamedTuple):
 
 # Nanoseconds on the host, where the counts but the first three are in vectors; cycles on the Cortex-M4; bytes.
 PRICES: dict[tuple[str, str], Time | Flash] = {
-    ("host", "float32"): Time(317, 0.0591, 9.05, 0.325, 0.12, 0.131, 0, 1.96, 0.562),
-    ("host", "int16"): Time(253, 56.6, 29.2, 0.17, 0.115, 0.0854, 0.158, 1.9, 0.667),
-    ("host", "int8"): Time(285, 38.6, 29.2, 0.141, 0.0898, 0.0939, 1.02, 3.84, 1.3),
+    ("host", "float32"): Time(221, 41.5, 1.91, 0.322, 0.133, 0.107, 0, 2, 0.457),
+    ("host", "int16"): Time(219, 83.7, 20, 0.164, 0.14, 0.0333, 0, 1.98, 0.607),
+    ("host", "int8"): Time(330, 27.3, 15.5, 0.126, 0.0882, 0.0709, 1.58, 4.12, 0.786),
     ("cortex-m4", "float32"): Time(0, 266, 695, 3.47, 2.87, 2.77, 3.51, 30.9, 6.81),
     ("cortex-m4", "int8"): Time(2370, 401, 842, 1.58, 1.48, 0.732, 15.6, 2.55, 5.55),
     ("flash", "float32"): Flash(3530, 0, 1700, 0, 3.95, 16.1),
@@ -62,6 +65,7 @@ class Layer:
     calls: int = 0
     rows: float = 0.0  # input vectors that it multiplies
     smooth: float = 0.0  # costly activations for each of its outputs
+    image: tuple[Sequence[int], Sequence[int]] | None = None  # for stride 1: the size of the result, and the dilation
 
 
 def read_layers(model: nn.Module, example: Batch) -> list[Layer]:
@@ -75,6 +79,9 @@ def read_layers(model: nn.Module, example: Batch) -> list[Layer]:
         layer.calls += 1
         layer.rows += product.output.numel() / len(product.weight) / example.samples
         last[:] = [layer]
+        if product.window is not None and np.all(np.equal(product.window[0], 1)):
+            size = product.output.shape[2:]
+            layer.image = size, np.broadcast_to(product.window[2], len(size)).tolist()
 
     class Activations(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,15 +96,19 @@ def read_layers(model: nn.Module, example: Batch) -> list[Layer]:
 
 
 def count_time(
-    layers: list[Layer], outputs: np.ndarray, inputs: np.ndarray, macs: np.ndarray, lanes: int
+    layers: list[Layer], outputs: np.ndarray, inputs: np.ndarray, macs: np.ndarray, machine: Machine, floats: bool
 ) -> np.ndarray:
     """[cases, fields of Time], from the layers' widths [cases, layers] and all the MACs [cases]."""
-    rows, smooth, parts, kernel = _columns(layers)
+    (rows, smooth, parts, kernel), lanes = _columns(layers), machine.lanes
     stepped = np.array([layer.gates > 0 and "weight_ih" not in layer.name for layer in layers], bool)
     # Scalar code takes the input product of a recurrent layer one step at a time.
     streamed = np.array([layer.rows <= layer.calls or (layer.gates > 0 and lanes == 1) for layer in layers], bool)
     vectors = parts * np.ceil(outputs / parts / lanes - 1e-9)
-    work = rows * vectors * inputs * kernel
+    depth = rows * inputs * kernel
+    for i, layer in enumerate(layers):
+        if floats and layer.image:  # Winograd's method may do with less
+            depth[:, i] *= np.min(work_shares(machine, outputs[:, i], inputs[:, i], layer.shape[2:], *layer.image), 0)
+    work = vectors * depth
     ones = np.ones(len(macs))
     counts = Time(
         call=ones,
@@ -105,7 +116,7 @@ def count_time(
         step=ones * (rows @ stepped),
         streamed=work @ streamed,
         tiled=work @ ~streamed,
-        depth=inputs @ (rows * kernel),
+        depth=depth.sum(1),
         output=vectors @ rows,
         smooth=vectors @ smooth,
         other=np.maximum(macs - (outputs * inputs) @ (rows * kernel), 0) / lanes,
