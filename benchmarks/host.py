@@ -1,6 +1,6 @@
 """Microseconds a call from Python, on one thread: sentei beside ONNX Runtime, OpenCV, OpenVINO and PyTorch.
 
-python benchmarks/host.py [core | more | breadth] [--only TEXT]
+python benchmarks/host.py [core | more | breadth | ordering] [--only TEXT]
 """
 
 import argparse
@@ -22,6 +22,10 @@ def recurrent(kind, steps, batch, features, hidden, **options):
     notes = "".join(f", {name}={value}" for name, value in options.items())
     name = f"{kind.__name__} {steps}×{batch}×{features} → {hidden}{notes}"
     return name, partial(models.Sequence, kind, features, hidden, **options), (steps, batch, features)
+
+
+def top(count, rows, size):
+    return f"top {count} of {rows}×{size}", partial(models.Applied, lambda x: x.topk(count)[0]), (rows, size)
 
 
 LSTM, GRU = partial(recurrent, nn.LSTM), partial(recurrent, nn.GRU)
@@ -80,6 +84,16 @@ SETS = {
         ("transformer 2×64, 31 steps, batch 64", partial(models.transformer, 16, 64, 4, 2), (64, 31, 16)),
         ("speaker encoder, 160 frames", models.SpeakerEncoder, (1, 160, 40)),
         ("ResNet-18, 224×224", models.resnet18, (1, 3, 224, 224)),
+    ],
+    "ordering": [
+        top(5, 64, 1000),
+        top(2, 500, 8),
+        top(50, 1, 50_000),
+        top(300, 1, 8400),
+        ("sort 4×5003", partial(models.Applied, lambda x: x.sort()[0]), (4, 5003)),
+        ("sort 1000×9", partial(models.Applied, lambda x: x.sort()[0]), (1000, 9)),
+        ("scatter_add of 8000×32 into 1000 rows", partial(models.neighbour_sums, 8000, 1000), (8000, 32)),
+        ("cumsum 8×5000", partial(models.Applied, lambda x: x.cumsum(1)), (8, 5000)),
     ],
 }
 

@@ -1,6 +1,7 @@
 """Ordinary PyTorch models for the speed benchmarks. Their weights are random, which does not affect the time."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -15,6 +16,21 @@ class Sequence(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.rnn(x)[0]
+
+
+class Applied(nn.Module):
+    def __init__(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x)
+
+
+def neighbour_sums(edges: int, nodes: int) -> nn.Module:
+    """Adds a row for each edge of a graph to the row of its node."""
+    targets = torch.randint(nodes, (edges, 1))
+    return Applied(lambda x: x[:nodes].scatter_add(0, targets.expand(-1, x.shape[1]), x))
 
 
 class SpeakerEncoder(nn.Module):

@@ -27,8 +27,8 @@ def top(b: Builder, x: View, positions: View, largest: bool) -> None:
     dtype = INT64 if x.buffer.dtype == INT64 else INT32
     few = isinstance(count, int) and count <= 64
     short = min(max(32, 16 * b.machine.lanes), 8 * typical(count, 1024))  # the longest row that is ranked
-    room = maximum(count, 2 * round_up(minimum(size, short) if few else size, b.machine.lanes))
-    keys, places = b.scratch("keys", room, dtype), b.scratch("places", room, INT32)
+    room = 2 * round_up(maximum(count, minimum(size, short)) if few else size, b.machine.lanes) + 1
+    keys, places = b.scratch("keys", room, dtype) + 1, b.scratch("places", room, INT32) + 1
     for at in nest(b, [Axis(*each) for each in enumerate(x.shape[:-1])], [0] * (len(x.shape) - 1), "n"):
 
         def read(start: Index, span: Span) -> Value:
@@ -57,9 +57,12 @@ def _key(b: Builder, x: Value, dtype: np.dtype) -> Value:
 
 def _insert(b: Builder, read: Keys, size: Index, count: Index, keys: Pointer, places: Pointer) -> None:
     """Keep the best so far in order. Most vectors hold nothing better than the last of them, and are passed over."""
-    with b.loop(count, "j") as j:
-        b.store(keys + j, b.constant(identity("min", keys.array.dtype), keys.array.dtype))
-        b.store(places + j, b.constant(identity("min", INT32), INT32))
+    lanes, vectors = b.machine.lanes, ceil_div(count, b.machine.lanes)
+    for array in (keys, places):
+        dtype = array.array.dtype
+        b.store(array + -1, b.constant(identity("max", dtype), dtype))  # nothing passes the slot before the first
+        with b.loop(vectors, "j") as j:
+            b.store(array + j * lanes, b.constant(identity("min", dtype), dtype, lanes))
 
     def enters(key: Value, position: Index) -> Value:
         return (key < b.load(keys + (count - 1))) | (b.number(position, INT32) < b.number(count, INT32))
@@ -70,24 +73,18 @@ def _insert(b: Builder, read: Keys, size: Index, count: Index, keys: Pointer, pl
         with b.when(worthwhile), b.loop(span.count, "i") as i:
             key = read(start + i, SCALAR)
             with b.when(enters(key, start + i)):
-                _sink(b, key, b.number(start + i, INT32), count, keys, places)
+                _sink(b, key, b.number(start + i, INT32), vectors, keys, places)
 
 
-def _sink(b: Builder, key: Value, place: Value, count: Index, keys: Pointer, places: Pointer) -> None:
+def _sink(b: Builder, key: Value, place: Value, vectors: Index, keys: Pointer, places: Pointer) -> None:
     """From the end, the slots that the new key passes move down by one, and it takes the first of them."""
-
-    def passes(j: Index) -> Value:
-        return (key < b.load(keys + j)) | (place < b.load(places + j))  # only an empty slot has a later place
-
-    def settle(j: Index, here: Value, before: Value | None) -> None:
-        for array, new in ((keys, key), (places, place)):
-            value = b.select(here, new, b.load(array + j))
-            b.store(array + j, value if before is None else b.select(before, b.load(array + (j - 1)), value))
-
-    with b.loop(count - 1, "j") as j:
-        slot = b.let("slot", count - 1 - j)
-        settle(slot, passes(slot), passes(slot - 1))
-    settle(0, passes(0), None)
+    lanes = b.machine.lanes
+    with b.loop(vectors, "j") as j:
+        slot = b.let("slot", (vectors - 1 - j) * lanes)
+        here, before = ([b.load(array + (slot - back), lanes) for array in (keys, places)] for back in (0, 1))
+        passes = [(key < old[0]) | (place < old[1]) for old in (here, before)]  # only an empty slot has a later place
+        for array, new, stays, moves in zip((keys, places), (key, place), here, before, strict=True):
+            b.store(array + slot, b.select(passes[1], moves, b.select(passes[0], new, stays)))
 
 
 def _copy(b: Builder, read: Keys, size: Index, keys: Pointer) -> None:

@@ -179,6 +179,8 @@ def take_along_axis(x: Value, indices: Value, axis: int, *, wrap: bool = True) -
 def scatter(x: Value, indices: Value, updates: Value, axis: int, kind: str = "set", *, wrap: bool = False) -> Value:
     """A copy of `x` with `updates` at the places on `axis` that `indices` names. The three broadcast."""
     axis = ops.axis_of(x.rank, axis)
+    if indices.node.op == "expand" and indices.node.inputs[0].shape[axis] == indices.shape[axis]:
+        indices = indices.node.inputs[0]  # then each is checked once, and moves a whole row
     indices, updates = _inside(indices, x.shape[axis], wrap), ops.with_rank(updates, x.rank)
     return x.graph.add("scatter", x, indices, updates, axis=axis, kind=kind)
 
