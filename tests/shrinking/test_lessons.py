@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 from toy_tasks import classifier, fit, mlp, points
 
+import sentei
 from sentei.shrinking.lessons import Lessons
 from sentei.shrinking.problem import Problem
 
@@ -64,6 +65,23 @@ def test_data_that_the_original_has_memorised_is_drawn_evenly():
     y = torch.randint(3, (64,))
     batches = drawn(fit(mlp(), (x,), y, steps=300), (x, y), 10, val=points(600, 1))[1]
     assert torch.cat([batch.rows for batch in batches]).bincount().tolist() == [10] * 64
+
+
+def test_answers_are_right_for_samples_that_were_not_looked_at(monkeypatch):
+    monkeypatch.setattr(Lessons, "_is_memorised", lambda *_: True)
+    model, train, _ = classifier()
+    lessons, (batch,) = drawn(model, train, 1)
+    torch.testing.assert_close(lessons.taught(batch), model(batch.args[0]))
+
+
+def test_a_model_that_needs_whole_batches_gets_only_those():
+    class Fixed(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.view(48, 6))
+
+    model, train, _ = classifier()
+    loader = DataLoader(TensorDataset(*train), 48, shuffle=True, drop_last=True)
+    assert sentei.shrink(Fixed(*model), loader, loader, keep=0.5, steps=10).met
 
 
 def test_the_users_own_sampler_is_followed():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -99,14 +100,15 @@ class Source:
     def at(self, batches: Iterable[Tensor], size: int) -> Iterator[Batch]:
         """The samples in these rows. Those of unequal shapes are regrouped, in batches of up to `size`.
 
-        A loader's batches are no larger than its own, which are known to fit in memory.
+        A loader keeps to its own size of batch, and to `drop_last`: the model or the memory may depend on them.
         """
         pairs: Iterable[tuple[Any, Tensor]]
         if self.is_arrays:
             pairs = ((_take(self.data, rows), rows) for rows in batches)
         elif isinstance(self.data, DataLoader):
-            asked, batches = itertools.tee(part for rows in batches for part in rows.split(self.batch_size))
-            pairs = zip(_like(self.data, batch_sampler=(rows.tolist() for rows in asked)), batches, strict=True)
+            singly = (row for rows in batches for row in rows.tolist())
+            asked, given = itertools.tee(BatchSampler(singly, self.batch_size, self.data.drop_last))
+            pairs = zip(_like(self.data, batch_sampler=asked), map(torch.tensor, given), strict=True)
         else:
             sample = self.data.__getitem__ if isinstance(self.data, Dataset) else partial(_take, self.data)
             pairs = _collate_by_shape(((sample(row), row) for rows in batches for row in rows.tolist()), size)

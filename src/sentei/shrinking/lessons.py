@@ -1,7 +1,7 @@
 """What a cut model trains on: the samples that teach most, and the original's answers to them.
 
 A sample that the original classifies by a wide margin gives the cut model almost no gradient. Drawing mostly the
-others is worth about twice the steps. The choice depends on the inputs alone, so it does not bias the labels.
+others gains about as much as doubling the batch. The choice depends on the inputs alone, so the labels stay unbiased.
 """
 
 from collections.abc import Iterator
@@ -72,13 +72,14 @@ class Lessons:
                 classes[places], doubts[places] = problem.objective.choices(output)
             if keeping := keeping and outputs is output and (not answers or answers[0].shape[1:] == output.shape[1:]):
                 answers.append(output)
-        self.answers = torch.cat(answers) if keeping else None
         if choosing and not self._is_memorised(doubts):
             # By rank, so that the scale of the outputs does not matter. Equals share the highest of their ranks.
             ranks = torch.searchsorted(doubts.sort()[0], doubts, right=True) / len(doubts)
             sizes = classes.bincount()
             least = (EASIEST * sizes.max() / sizes[classes]).clamp(max=1)  # a rare class would be forgotten
             self.chances = least + (1 - least) * ranks.square()
+        if keeping and (self.chances is not None or len(self.pool) == problem.train.addressable):
+            self.answers = torch.cat(answers)  # every batch will come from the pool
 
     def _is_memorised(self, doubts: Tensor) -> bool:
         """Whether close calls are much rarer here than on new data. Then samples are scarce, and none can be spared."""
