@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
-from graphs import CASES, assert_close, build, inputs_for
+from graphs import CASES, N, assert_close, build, dense, inputs_for
 
 from sentei.codegen.machine import AVX2, AVX512, NEON, SSE
 from sentei.graph.evaluate import evaluate
+from sentei.graph.ir import Graph
 from sentei.graph.passes import simplify
 from sentei.graph.rewrite import rewrite
 from sentei.targets.host import Executable
@@ -26,6 +28,18 @@ def test_any_sizes(name, processor):
     call = Executable(simplify(graph), processor=PROCESSORS[processor]).call
     for batch, length in [(1, 1), (2, 7), (5, 37), (11, 3), (0, 2), (131, 2), (1, 203)]:
         inputs = inputs_for(graph, N=batch, T=length)
+        assert_close(call(*inputs), evaluate(graph, inputs))
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize(("depth", "columns"), [(20, 50), (300, 70), (2100, 15), (1100, 251)], ids=str)
+def test_every_number_of_left_over_rows(depth, columns, processor):
+    """The weights fit the first cache, the second, or neither."""
+    graph = Graph()
+    graph.outputs["y"] = dense(graph.input("x", np.float32, (N, depth)), columns)
+    call = Executable(graph, processor=PROCESSORS[processor]).call
+    for batch in range(26):
+        inputs = inputs_for(graph, N=batch)
         assert_close(call(*inputs), evaluate(graph, inputs))
 
 
