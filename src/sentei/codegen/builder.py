@@ -72,7 +72,7 @@ class Builder:
 
     def load(self, pointer: Pointer, lanes: int = 1, count: Index | None = None, stride: Index = 1) -> Value:
         data = pointer.array.buffer.data if pointer.array.buffer else None
-        if self.machine.printed and data is not None and data.size == 1:
+        if self.machine.printed and lanes == 1 and data is not None and data.size == 1:
             return self.constant(data.item(), data.dtype)
         access = Access(pointer, stride, lanes if count is None else count)
         return self.emit("load", Type(pointer.array.dtype, lanes), detail=access)
@@ -184,8 +184,8 @@ class Builder:
         return self.emit("call", result.type, *args, detail=Routine(name, summary, parameters, inner._block, result))
 
     def leave(self, result: Value) -> None:
-        """Return early from what `call` runs. Only printed code can."""
-        assert self.machine.printed
+        """Return early from what `call` runs. Only printed, scalar code can."""
+        assert self.machine.printed and result.lanes == 1
         self._block.append(Return(result))
 
     def fence(self, values: list[Value]) -> None:

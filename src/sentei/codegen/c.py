@@ -1,4 +1,4 @@
-"""Prints the functions of a one-lane, fixed-size program as C99 that a person can review.
+"""Prints the functions of a fixed-size program as C99 that a person can review.
 
 A value that is read once is printed inside the expression that reads it, unless something that it depends on would
 have changed by then. Values are named only where that helps: when they are read twice, or the line grows long.
@@ -16,8 +16,10 @@ from sentei.codegen.builder import FLOAT
 from sentei.codegen.c_expressions import Binding, Expression, type_name
 from sentei.codegen.c_helpers import HELPERS, float_fences
 from sentei.codegen.c_text import INDENT, Names, comment, wrapped
+from sentei.codegen.c_vectors import Vectors
 from sentei.codegen.index import Index, split_constant
 from sentei.codegen.ir import (
+    Access,
     Array,
     Assign,
     Comment,
@@ -55,6 +57,7 @@ class Library:
     def __init__(self, prefix: str = "") -> None:
         self.prefix = prefix
         self.definitions: dict[str, str] = {}
+        self.vectors = Vectors(self.definitions, self.use)
         self._fences: set[int] = set()
 
     def use(self, name: str) -> str:
@@ -69,15 +72,17 @@ class Library:
         return f"READY_{count}"
 
     def routine(self, routine: Routine) -> str:
-        name = self.prefix + routine.name
-        if routine.name not in self.definitions:
+        result, scalar = self.vectors.name(routine.result.type), routine.result.lanes == 1
+        key = routine.name if scalar else f"{result}_{routine.name}"
+        name = self.prefix + key
+        if key not in self.definitions:
             body = [*routine.body, Return(routine.result)]
             writer = _Writer(self, body, [x.name for x in routine.parameters])
             writer.known.update((x, _Known(Expression(x.name))) for x in routine.parameters)
             writer.block(body)
-            parameters = [f"{type_name(x.dtype)} {x.name}" for x in routine.parameters]
-            head = wrapped(f"static inline {type_name(routine.result.dtype)} {name}(", parameters, ")")
-            self.definitions[routine.name] = "\n".join([comment(routine.summary), head, "{", *writer.lines, "}"])
+            parameters = [f"{self.vectors.name(x.type)} {x.name}" for x in routine.parameters]
+            head = wrapped(f"{'static inline' if scalar else 'INLINE'} {result} {name}(", parameters, ")")
+            self.definitions[key] = "\n".join([comment(routine.summary), head, "{", *writer.lines, "}"])
         return name
 
     def step(self, function: Function) -> tuple[Printed, list[Array]]:
@@ -125,7 +130,7 @@ def _shared_bases(body: list[Statement]) -> dict[Pointer, _Base]:
 
 class _Writer:
     def __init__(self, library: Library, body: list[Statement], taken: list[str]) -> None:
-        self.library = library
+        self.library, self.vectors = library, library.vectors
         self.liveness = Liveness(body)
         self.names = Names(taken)
         self.symbols: dict[str, str] = {}
@@ -161,17 +166,23 @@ class _Writer:
     def statements(self, body: list[Statement]) -> None:
         for statement in body:
             match statement:
+                case Value(op="prefetch", detail=access):
+                    array, offset = access.pointer.array, self.operand(access.pointer.offset).text
+                    self.line(f"{self.library.use('PREFETCH')}({array.name}, {offset});")
                 case Value():
                     self.define(statement)
+                case Store(access, value) if value.lanes > 1:
+                    (address, *extent), x = self.access(access), self.operand(value)
+                    self.outdate(access.pointer.array)
+                    self.line(f"{self.vectors.store(value.type, address, x, *extent).text};")
                 case Store(access, value):
-                    assert value.lanes == 1, "C is printed for one lane"
                     self.assign(self.element(access.pointer), value, access.pointer.array)
                 case Assign(variable, value) if variable in self.variables:
                     self.assign(self.variables[variable], value, variable)
                 case Assign(variable, value):
                     family = variable.name.rstrip("0123456789")
                     name = self.variables[variable] = self.names.fresh(family, numbered=True)
-                    self.declaration(type_name(value.dtype), f"{name} = {self.operand(value).text}", family)
+                    self.declaration(self.vectors.name(value.type), f"{name} = {self.operand(value).text}", family)
                 case Let(name, Value() as value):
                     text = self.operand(value).within(Binding.UNARY)
                     self.line(f"const int {self.name_symbol(name)} = (int){text};")
@@ -226,14 +237,22 @@ class _Writer:
 
     def assign(self, place: str, value: Value, changed: Array | Variable) -> None:
         expression = self.operand(value)
-        for other in list(self.waiting):
-            if changed in self.known[other].reads:
-                self.declare(other)
+        self.outdate(changed)
         for sign in "+-":
             rest = expression.text.removeprefix(f"{place} {sign} ")
             if expression.binding == Binding.SUM and rest != expression.text and _is_one_term(rest):
                 return self.line(f"{place} {sign}= {rest};")
         self.line(f"{place} = {expression.text};")
+
+    def outdate(self, changed: Array | Variable) -> None:
+        """Whatever still has to read the old contents does so now."""
+        for other in list(self.waiting):
+            if changed in self.known[other].reads:
+                self.declare(other)
+
+    def access(self, access: Access) -> tuple[Expression, Expression, Expression]:
+        """The address, count and stride."""
+        return Expression(f"&{self.element(access.pointer)}"), self.operand(access.count), self.operand(access.stride)
 
     def element(self, pointer: Pointer) -> str:
         array, (varying, constant) = pointer.array, split_constant(pointer.offset)
@@ -253,7 +272,8 @@ class _Writer:
 
     def read(self, value: Value) -> _Known:
         if value.op == "constant":
-            return _Known(expressions.constant(value, self.library.use))
+            number = expressions.constant(value, self.library.use)
+            return _Known(number if value.lanes == 1 else self.vectors.splat(value.type, number))
         if value in self.waiting:
             self.waiting[value] -= 1
             if not self.waiting[value]:
@@ -261,13 +281,18 @@ class _Writer:
         return self.known[value]
 
     def define(self, value: Value) -> None:
-        assert value.lanes == 1, "C is printed for one lane"
         if sum(len(self.known[x].expression.text) for x in value.args if x in self.waiting) > _LONGEST_INLINE:
             self.declare(max(filter(self.waiting.__contains__, value.args), key=self.length))
         args = [self.read(arg) for arg in value.args]
         operands = [arg.expression for arg in args]
         reads: frozenset[Any] = frozenset().union(*(arg.reads for arg in args))
-        if value.op == "load":
+        if value.op == "load" and value.lanes > 1:
+            expression = self.vectors.load(value.type, *self.access(value.detail))
+            reads = frozenset([value.detail.pointer.array])
+        elif value.op == "gather":  # from a constant table
+            table = Expression(f"&{self.element(value.detail)}")
+            expression = self.vectors.gather(value.type, value.detail.array.dtype, table, *operands)
+        elif value.op == "load":
             pointer = value.detail.pointer
             expression, reads = Expression(self.element(pointer)), frozenset([pointer.array])
             if value.dtype != pointer.array.dtype:
@@ -276,10 +301,14 @@ class _Writer:
             expression, reads = Expression(self.variables[value.detail]), frozenset([value.detail])
         elif value.op == "index":
             expression = self.operand(value.detail)
-            if value.dtype.itemsize != 4 or value.dtype.kind != "i":
+            if value.lanes > 1:
+                expression = self.vectors.count_from(value.type, expression)
+            elif value.dtype.itemsize != 4 or value.dtype.kind != "i":
                 expression = expressions.cast(expression, value.dtype)
         elif value.op == "call":
             expression = expressions.call(self.library.routine(value.detail), *operands)
+        elif any(x.lanes > 1 for x in (value, *value.args)):
+            expression = self.vectors.instruction(value, operands)
         else:
             expression = expressions.instruction(value, operands, self.library.use)
         self.known[value] = _Known(expression, reads)
@@ -294,7 +323,7 @@ class _Writer:
 
     def declare(self, value: Value) -> None:
         family = value.detail.pointer.array.name if value.op == "load" else ""
-        self.declaration(f"const {type_name(value.dtype)}", self.name(value), family)
+        self.declaration(f"const {self.vectors.name(value.type)}", self.name(value), family)
 
     def name(self, value: Value) -> str:
         """From here on the value goes by a name. Returns the text that defines it."""

@@ -46,7 +46,8 @@ class Expression:
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _BITS = {"and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>"}
-_COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
+OPERATORS = _ARITHMETIC | _BITS
+COMPARISONS = {"less": "<", "less_equal": "<=", "equal": "==", "not_equal": "!="}
 _MIRRORED = {"<": ">", "<=": ">=", "==": "==", "!=": "!="}
 _CALLS = {"abs": "magnitude", "sqrt": "square_root"}
 _EXACT: dict[str, Callable[[int, int], int]] = {
@@ -107,10 +108,14 @@ def cast(x: Expression, dtype: np.dtype, known: Range | None = None) -> Expressi
     return Expression(f"({type_name(dtype)}){x.within(Binding.UNARY)}", Binding.UNARY, known)
 
 
+def negated(x: Expression) -> Expression:
+    return Expression(f"-{x.within(Binding.ATOM)}", Binding.UNARY, negated=x)
+
+
 def instruction(value: Value, args: list[Expression], use: Use) -> Expression:
     """Any instruction that reads nothing but its arguments."""
     op, dtype = value.op, value.dtype
-    if op in _COMPARISONS:
+    if op in COMPARISONS:
         return _compare(value, *args)
     if op == "select":
         condition, yes, no = (arg.within(Binding.LOGIC) for arg in args)
@@ -124,12 +129,14 @@ def instruction(value: Value, args: list[Expression], use: Use) -> Expression:
             args[0] if value.args[0].dtype == dtype else call(use("float_of" if dtype == FLOAT else "bits_of"), *args)
         )
     if op == "neg":
-        return Expression(f"-{args[0].within(Binding.ATOM)}", Binding.UNARY, negated=args[0])
-    if op not in _ARITHMETIC and op not in _BITS:
+        return negated(*args)
+    if op == "fma":  # C has none without libm
+        return infix("add", infix("mul", *args[:2]), args[2])
+    if op not in OPERATORS:
         return call(use(_CALLS.get(op, op)), *args)
     if dtype == BOOL:
         return _logic(op, *args)
-    return _infix(op, *args) if dtype == FLOAT else _integer(op, dtype, args[0], args[1], use)
+    return infix(op, *args) if dtype == FLOAT else _integer(op, dtype, args[0], args[1], use)
 
 
 def _limits(dtype: np.dtype) -> Range:
@@ -146,15 +153,15 @@ def _fits(known: Range, dtype: np.dtype) -> bool:
     return low <= known[0] and known[1] <= high
 
 
-def _infix(op: str, a: Expression, b: Expression) -> Expression:
+def infix(op: str, a: Expression, b: Expression) -> Expression:
     if op in _BITS:
         return Expression(f"{a.within(Binding.UNARY)} {_BITS[op]} {b.within(Binding.UNARY)}", Binding.BITS)
     if op == "add" and b.negated:
         op, b = "sub", b.negated
     elif op == "add" and a.negated:
-        return _infix("sub", b, a.negated)
+        return infix("sub", b, a.negated)
     elif op == "mul" and b.negated and b.range is None:
-        return replace(_infix(op, a, replace(b, negated=None)), negated=_infix(op, a, b.negated))
+        return replace(infix(op, a, replace(b, negated=None)), negated=infix(op, a, b.negated))
     binding = Binding.SUM if op in ("add", "sub") else Binding.PRODUCT
     return Expression(f"{a.within(binding)} {_ARITHMETIC[op]} {b.within(binding + 1)}", binding)
 
@@ -175,12 +182,12 @@ def _integer(op: str, dtype: np.dtype, a: Expression, b: Expression, use: Use) -
         a = cast(a, dtype)
     if op not in _EXACT:
         masks = [high for low, high in (left, right) if low >= 0]
-        return replace(_infix(op, a, b), range=(0, min(masks)) if op == "and" and masks else None)
+        return replace(infix(op, a, b), range=(0, min(masks)) if op == "and" and masks else None)
     corners = [_EXACT[op](x, y) for x in left for y in right]
     known = (min(corners), max(corners))
     wide = dtype if dtype.itemsize >= 4 else INT32
     if _fits(known, wide) and (op != "shift_left" or left[0] >= 0):
-        result = _infix(op, a, b)
+        result = infix(op, a, b)
     else:
         result = call(use(f"{'shl' if op == 'shift_left' else op}{8 * wide.itemsize}"), a, b)
     if _fits(known, dtype):
@@ -189,7 +196,7 @@ def _integer(op: str, dtype: np.dtype, a: Expression, b: Expression, use: Use) -
 
 
 def _compare(value: Value, a: Expression, b: Expression) -> Expression:
-    sign, dtype = _COMPARISONS[value.op], value.args[0].dtype
+    sign, dtype = COMPARISONS[value.op], value.args[0].dtype
     # Compilers warn of a comparison whose answer is certain.
     if dtype != FLOAT and a.text == b.text:
         return Expression("true" if sign in ("<=", "==") else "false")

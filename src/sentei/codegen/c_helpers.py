@@ -69,6 +69,9 @@ HELPERS = {
 #else
 #define END_OF_LOADS() ((void)0)
 #endif""",
+    "PREFETCH": """\
+/* The place may lie outside the array, where a pointer may not go. */
+#define PREFETCH(array, i) __builtin_prefetch((const void *)((uintptr_t)(array) + (i) * sizeof *(array)), 0, 2)""",
     "bits_of": """\
 static inline int32_t bits_of(float x)
 {

@@ -219,7 +219,7 @@ Statement = Value | Store | Assign | Let | Loop | If | Comment | Fence | Return
 
 @dataclass(eq=False)
 class Routine:
-    """A function of scalars that every step may call. Routines of one name are the same."""
+    """A function that every step may call. Routines of one name and type are the same."""
 
     name: str
     summary: str

@@ -21,7 +21,7 @@ class Liveness:
         for statement in walk(body):
             if isinstance(statement, Loop | If):
                 self._parents.update((id(inner), statement) for inner in statement.body)
-            elif isinstance(statement, Return) or (isinstance(statement, Store) and target(statement).buffer):
+            elif _has_effect(statement):
                 self._work.append(statement)
             elif isinstance(statement, Store | Assign | Let):
                 self._writers[target(statement)].append(statement)
@@ -51,9 +51,12 @@ class Liveness:
         if id(statement) in self._parents:
             self._work.append(self._parents[id(statement)])
         match statement:
-            case Value(op="load", detail=access):
+            case Value(op="load" | "prefetch", detail=access):
                 self._need(access.pointer.array)
-                self._read(access.pointer.offset)
+                self._read(access.pointer.offset, access.count, access.stride)
+            case Value(op="gather", detail=table, args=args):
+                self._need(table.array)
+                self._read(table.offset, *args)
             case Value(op="get", detail=variable):
                 self._need(variable)
             case Value(op="index", detail=index):
@@ -62,9 +65,15 @@ class Liveness:
                 self._read(*args)
             case Store(access, value):
                 self._need(access.pointer.array)
-                self._read(access.pointer.offset, value)
+                self._read(access.pointer.offset, access.count, access.stride, value)
             case Assign(_, operand) | Let(_, operand) | Loop(_, operand) | If(operand) | Return(operand):
                 self._read(operand)
+
+
+def _has_effect(statement: Statement) -> bool:
+    if isinstance(statement, Value):
+        return statement.op == "prefetch"
+    return isinstance(statement, Return) or (isinstance(statement, Store) and target(statement).buffer is not None)
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -23,6 +23,11 @@ class Machine:
     integer_tiles: tuple[tuple[int, int], ...] = ()  # where they differ from `tiles`
     integer_unroll: int = 0  # and from `unroll`
 
+    @property
+    def alignment(self) -> int:
+        """Of buffers, in bytes. A vector is slower where it straddles two cache lines."""
+        return 64 if self.lanes > 1 else 4
+
 
 AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96, pairs=True)
 AVX2 = Machine("avx2", 8, ((4, 3), (6, 2), (10, 1)), 8, 24, True, True, 32 << 10, 512 << 10, 96, pairs=True)

@@ -29,7 +29,7 @@ def schedule(graph: Graph, machine: Machine) -> Program:
     steps = [step for step in scheduler.steps if any(array.written for array in step.parameters)]
     _share_constants(steps)
     inputs, outputs = ([view.buffer for view in views] for views in (scheduler.places.inputs, scheduler.places.outputs))
-    memory = plan_memory(steps, 64 if machine.lanes > 1 else 4)
+    memory = plan_memory(steps, machine.alignment)
     return Program(scheduler.sizes, inputs, outputs, steps, scheduler.faults, *memory)
 
 

@@ -3,7 +3,7 @@
 With x = n ln 2 + r and n the nearest integer, |r| <= ln 2 / 2. scripts/fit_polynomials.py makes the coefficients, and
 scripts/verify_fastmath.py checks the bounds on every float32.
 
-Vector code bounds its argument and runs straight through. Printed code returns early for an extreme argument, which it
+Vector code bounds its argument and runs straight through. Scalar C returns early for an extreme argument, which it
 finds from the bits: that is quicker on a Cortex-M, and no compiler flag can assume it away.
 """
 
@@ -76,9 +76,13 @@ def _binary(b: Builder, x: Value, multiple: float) -> tuple[Value, Value]:
     return b.bitcast(power, FLOAT).named("power"), b.fma(x, multiple * _LOG2_E, -n).named("f")
 
 
+def _leaves_early(b: Builder, x: Value) -> bool:
+    return b.machine.printed and x.lanes == 1
+
+
 def _saturated(b: Builder, x: Value, low: float, high: float, limits: tuple[float, float]) -> Value:
     """`x` within [low, high], beyond which a function stays at its `limits`."""
-    if not b.machine.printed:
+    if not _leaves_early(b, x):
         return at_most(b, at_least(b, x, low), high)
     bits = b.bitcast(x, INT32).named("bits")
     size = (bits & 0x7FFFFFFF).named("size")
@@ -89,7 +93,7 @@ def _saturated(b: Builder, x: Value, low: float, high: float, limits: tuple[floa
 
 @shared("fast_exp", "e^x, within 2.5e-7 relative. Results below the smallest normal number are zero.")
 def exp(b: Builder, x: Value) -> Value:
-    if b.machine.printed:
+    if _leaves_early(b, x):
         bits = b.bitcast(x, INT32).named("bits")
         with b.when((bits & 0x7FFFFFFF) > bits_of(-_SMALLEST)):
             with b.when((bits & 0x7FFFFFFF) > bits_of(math.inf)):
@@ -101,7 +105,7 @@ def exp(b: Builder, x: Value) -> Value:
     mantissa = b.fma(r, polynomial(b, r, _EXPM1).named("series"), 1.0)
     # Adding to the exponent field, unlike multiplying by 2^n, still works for n = 128.
     y = b.bitcast(b.bitcast(mantissa, INT32) + power, FLOAT)
-    return y if b.machine.printed else b.select(x <= _LARGEST, b.select(x < _SMALLEST, 0.0, y), x + math.inf)
+    return y if _leaves_early(b, x) else b.select(x <= _LARGEST, b.select(x < _SMALLEST, 0.0, y), x + math.inf)
 
 
 @shared("expm1_below_88", "e^x - 1 for x < 88, accurate near zero too.")
@@ -120,7 +124,7 @@ def expm1(b: Builder, x: Value, *, negative: bool = False) -> Value:
 @shared("fast_sigmoid", "1 / (1 + e^-x), within 3e-7. With e^x as a ratio of polynomials, it takes one division.")
 def sigmoid(b: Builder, x: Value) -> Value:
     x = _saturated(b, x, -88.0, 20.0, (0.0, 1.0))  # at -88 the exponent field is 0, and so is the result
-    if b.machine.fused_multiply_add or b.machine.printed:
+    if b.machine.fused_multiply_add or _leaves_early(b, x):
         power, f = _binary(b, x, 1.0)
     else:  # rounding x log2(e) would cost a tiny result its relative accuracy
         n, bits = _nearest(b, x, _LOG2_E, _BIAS)

@@ -33,7 +33,7 @@ class Format:
         self.machine, self.sums = machine, sums
         self.tiles = machine.tiles if sums == FLOAT else machine.integer_tiles or machine.tiles
         self.unroll = machine.unroll if sums == FLOAT else machine.integer_unroll or machine.unroll
-        self.saves_code = machine.printed and sums != FLOAT
+        self.saves_code = machine.lanes == 1 and sums != FLOAT
 
     def pitch(self, vectors: int) -> int:
         """The weights in one step of a panel."""

@@ -37,10 +37,10 @@ class Ports:
 def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
     steps, batch, features = ports.x.shape
     # On a small machine, integer sums have too few registers to gain from taking steps together.
-    most = 1 if b.machine.printed and cell.bits is not None else b.machine.recurrent_rows
+    most = 1 if b.machine.lanes == 1 and cell.bits is not None else b.machine.recurrent_rows
     layer = _LAYERS[cell.kind](b, cell, minimum(batch, most), minimum(steps * batch, most))
     # One sequence can be read where it lies, which saves a small machine the copy and its memory.
-    in_place = b.machine.printed and batch == 1 and ports.x.strides[2] == 1
+    in_place = b.machine.lanes == 1 and batch == 1 and ports.x.strides[2] == 1
     inputs = layer.numbers.table("inputs", minimum(steps * batch, most), static(features))
 
     first_h = ports.initial[0].buffer.data
@@ -109,13 +109,14 @@ class _Step:
     def units(self, pitch: int) -> Iterator[tuple[Index, Index, int]]:
         """(sequence, first unit, lanes) over the sequences that have not ended.
 
-        A value spans several registers, whose long chains of dependent instructions then interleave.
+        A value spans several registers, whose long chains of dependent instructions then interleave. GCC would
+        take such a value apart lane by lane.
         """
         b, lanes = self.b, self.b.machine.lanes
         with b.loop(self.count, "n") as n:
             live = self.is_live(n)
             with b.when(1 if live is None else live):
-                wide = lanes * (1 if lanes == 1 or pitch == lanes else 2)
+                wide = lanes * (1 if b.machine.printed or pitch == lanes else 2)
                 for ((start, span),) in spans(b, Axis(0, pitch), lanes=wide):
                     yield n, start, static(span.count)
 

@@ -1,8 +1,8 @@
-"""The processors that C can be tuned for. The code for any of them is still portable."""
+"""The processors that C can be tuned for. The code for any of them gives the right answers on the others."""
 
 from dataclasses import replace
 
-from sentei.codegen.machine import Machine
+from sentei.codegen.machine import AVX2, AVX512, NEON, SSE, Machine
 from sentei.errors import SenteiError
 
 PORTABLE = Machine("portable", 1, ((1, 4), (4, 4)), 1, 8, fused_multiply_add=False, rounds=False, printed=True)
@@ -15,7 +15,10 @@ CORTEX_M4 = replace(CORTEX_M4, dsp=True, integer_tiles=((1, 4), (4, 2)), integer
 CORTEX_M0PLUS = replace(PORTABLE, name="cortex-m0plus", tiles=((1, 2), (4, 1)), unroll=8)
 CORTEX_M0PLUS = replace(CORTEX_M0PLUS, few_registers=True, integer_tiles=((1, 4), (4, 1)), integer_unroll=32)
 
-MACHINES = {machine.name: machine for machine in (PORTABLE, CORTEX_M4, CORTEX_M0PLUS)}
+# The host's own tiles and vectors. SSE's ask for nothing that other 128-bit units lack.
+_VECTORS = [replace(x, printed=True, rounds=False) for x in (replace(SSE, name="simd128"), NEON, AVX2, AVX512)]
+
+MACHINES = {machine.name: machine for machine in (PORTABLE, CORTEX_M4, CORTEX_M0PLUS, *_VECTORS)}
 
 
 def machine_for(target: str) -> Machine:

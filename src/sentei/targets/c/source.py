@@ -120,7 +120,8 @@ class Source:
     def members(self) -> list[Member]:
         """Each type has scratch of its own, so that no memory is ever read as a type it was not declared with."""
         ordered = sorted(self.scratch.items(), key=lambda item: (-item[0].itemsize, item[0].name))
-        return [Member(_scratch_name(dtype), dtype, size) for dtype, size in ordered if size]
+        slack = self.machine.alignment * (self.machine.lanes > 1)
+        return [Member(_scratch_name(dtype), dtype, size + slack // dtype.itemsize) for dtype, size in ordered if size]
 
     def _public(self, entry: Entry) -> Public:
         _check_sizes(entry)
@@ -156,8 +157,17 @@ class Source:
             copy = f"{places[old][0]}[i] = {array}[{f'{start} + i' if start else 'i'}];"
             public.statements.append(textwrap.indent(f"{loop} {{\n{INDENT}{copy}\n}}", INDENT))
         used = set(re.findall(r"\w+", re.sub(r"/\*.*?\*/", "", "\n".join(public.statements), flags=re.DOTALL)))
+        if self.machine.lanes > 1 and (starts := [self._aligned(x) for x in self.members if x.name in used]):
+            public.statements[:0] = starts
+            used.add("ctx")
         public.statements[:0] = [f"{INDENT}(void){x};" for x in ["ctx", *(p.name for p in ports)] if x not in used]
         return public
+
+    def _aligned(self, scratch: Member) -> str:
+        """Found at each call, since malloc would not honour an alignment that the context declared."""
+        array, type = f"ctx->{scratch.name}", type_name(scratch.dtype)
+        gap = f"-(uintptr_t){array} % {self.machine.alignment} / sizeof({type})"
+        return f"{INDENT}{type} *const {scratch.name} = {array} + {gap};"
 
     def _ports(self, entry: Entry, values: list[tuple[str, Value]], role: str) -> list[Port]:
         prefix = "_".join(filter(None, [self.name, entry.suffix.removeprefix("run").strip("_")])).upper()
@@ -175,11 +185,11 @@ class Source:
         scratch = [x for step in printed for x in step.arrays if x.buffer and x.buffer.role == "scratch"]
         for dtype in dict.fromkeys([x.dtype for x in scratch] + [x.dtype for x in new_states]):
             steps = [replace(step, arrays=[x for x in arrays if x.dtype == dtype]) for step, _, arrays in printed]
-            _, offsets, end = plan_memory(steps, 4)
+            _, offsets, end = plan_memory(steps, self.machine.alignment)
             for buffer in new_states:
                 if buffer.dtype == dtype:
                     offsets[buffer], end = end, end + (buffer.size * dtype.itemsize + 3) // 4 * 4
-            array = f"ctx->{_scratch_name(dtype)}"
+            array = "ctx->" * (self.machine.lanes == 1) + _scratch_name(dtype)
             places.update((buffer, (array, static(offset) // dtype.itemsize)) for buffer, offset in offsets.items())
             self.scratch[dtype] = max(self.scratch.get(dtype, 1), static(end) // dtype.itemsize)
         return places
@@ -213,7 +223,11 @@ class Source:
         key = (data.dtype, data.tobytes())
         if key not in self.constants:
             self.constants[key] = self.names.fresh(f"{label}_{array.name}")
-            marks = f"{self.name.upper()}_WEIGHTS" + f" {self.name.upper()}_ALIGNED" * (data.itemsize < 4)
+            marks = f"{self.name.upper()}_WEIGHTS"
+            if self.machine.lanes > 1:
+                marks += f" __attribute__((aligned({self.machine.alignment})))"
+            elif data.itemsize < 4:
+                marks += f" {self.name.upper()}_ALIGNED"
             head = f"static const {type_name(data.dtype)} {self.constants[key]}[{max(1, data.size)}] {marks}"
             self.tables.append(f"{head} = {{\n{numbers(data, self.library)}\n}};")
         return self.constants[key]
