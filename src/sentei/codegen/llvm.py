@@ -128,7 +128,7 @@ class _StepWriter(Writer):
         type, args = _type(value.type), value.args
         match value.op:
             case "load":
-                return self.load(value.detail, value.type)
+                return self.load(value.detail, value.type, value.builder.machine.masks)
             case "prefetch":  # for reading, into the second-level cache, of data
                 address = f"ptr {self.pointer(value.detail.pointer)}"
                 return self.call("void", "@llvm.prefetch.p0", address, "i32 0", "i32 2", "i32 1")
@@ -228,10 +228,11 @@ class _StepWriter(Writer):
         name = f"@llvm.masked.{strided}.{_suffix(type)}.v{type.lanes}p0"
         return name, f"<{type.lanes} x ptr> {align} {addresses}", mask
 
-    def load(self, access: Access, wanted: Type) -> str:
+    def load(self, access: Access, wanted: Type, masks: bool) -> str:
         type = _stored(wanted)
         (pointer, stride, count), vector, align = access, _type(type), f"align {type.dtype.itemsize}"
-        if not isinstance(count, int):
+        # LLVM would join a count such as 7 from three loads.
+        if not isinstance(count, int) or (masks and stride == 1 and count.bit_count() > 1):
             text = self.call(vector, *self.masked(access, type, "load", "gather"), f"{vector} zeroinitializer")
         elif type.lanes == 1 or (stride == 1 and count > 1):
             part = _type(Type(type.dtype, count))

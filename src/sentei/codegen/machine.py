@@ -17,6 +17,7 @@ class Machine:
     recurrent_rows: int = 1  # steps times sequences whose input products are taken together
     printed: bool = False  # the code is printed as C, for people to read and for a compiler with flags of their choice
     load_runs: bool = False  # a load is quicker straight after another
+    masks: bool = False  # a load of some lanes is as quick as a load of all
     pairs: bool = False  # one vector instruction multiplies int16 and adds neighbouring products
     dsp: bool = False  # a scalar instruction does that, and others unpack bytes, saturate, and multiply 32 bits by 16
     few_registers: bool = False  # most instructions reach only eight
@@ -30,6 +31,7 @@ class Machine:
 
 
 AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96, pairs=True)
+AVX512 = replace(AVX512, masks=True)
 AVX2 = Machine("avx2", 8, ((4, 3), (6, 2), (10, 1)), 8, 24, True, True, 32 << 10, 512 << 10, 96, pairs=True)
 AVX2 = replace(AVX2, integer_tiles=((3, 3), (6, 2), (10, 1)))  # a product of pairs needs a register of its own
 SSE = Machine("sse", 4, ((3, 3), (5, 2), (8, 1)), 6, 24, False, False, 32 << 10, 256 << 10, 90, pairs=True)
