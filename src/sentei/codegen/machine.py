@@ -30,7 +30,7 @@ class Machine:
         return 64 if self.lanes > 1 else 4
 
 
-AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 32 << 10, 1 << 20, 96, pairs=True)
+AVX512 = Machine("avx512", 16, ((6, 4), (8, 3), (8, 2), (12, 1)), 8, 48, True, True, 48 << 10, 1 << 20, 96, pairs=True)
 AVX512 = replace(AVX512, masks=True)
 AVX2 = Machine("avx2", 8, ((4, 3), (6, 2), (10, 1)), 8, 24, True, True, 32 << 10, 512 << 10, 96, pairs=True)
 AVX2 = replace(AVX2, integer_tiles=((3, 3), (6, 2), (10, 1)))  # a product of pairs needs a register of its own

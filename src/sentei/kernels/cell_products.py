@@ -34,25 +34,36 @@ def table(b: Builder, name: str, rows: Index, columns: int, dtype: np.dtype = FL
     return Table(name, b.scratch(name, rows * pitch, dtype), pitch)
 
 
+def part_pitch(lanes: int, parts: Any, width: Any, depth: Any) -> Any:
+    """The columns from one part of a product to the next. The sizes may be arrays of cases.
+
+    A part that starts inside a vector is slower to read back, so parts lie end to end only where that saves enough.
+    """
+    padded = np.ceil(width / lanes) * lanes
+    return np.where((parts * (padded - width)) // lanes * depth >= 24, width, padded)
+
+
 class Matrix:
-    """Weights of [parts * width, depth], and the table that takes their product. Each part starts on a whole vector."""
+    """Weights of [parts * width, depth], and the table that takes their product."""
 
     def __init__(
         self, b: Builder, name: str, weight: np.ndarray, bias: np.ndarray | None, parts: int, rows: Index
     ) -> None:
         self.b, self.parts, self.depth = b, parts, weight.shape[1]
+        width, lanes = len(weight) // parts, b.machine.lanes
+        self.part = int(part_pitch(lanes, parts, width, self.depth))
         weight, numbers = self.spread(weight), format_for(b.machine, weight.dtype)
         tile = choose_tile(numbers, rows, len(weight))
         self.panels = pack(b, f"{name}_weight", weight, None if bias is None else self.spread(bias), tile)
-        self.result = table(b, f"from_{name}", rows, len(weight), INT32 if weight.dtype == np.int8 else FLOAT)
+        reach = (parts - 1) * self.part + static(round_up(width, lanes))  # of the last vector that is read
+        self.result = table(b, f"from_{name}", rows, reach, INT32 if weight.dtype == np.int8 else FLOAT)
         self.bias = self.panels.bias
-        self.part = len(weight) // parts
         self.outgrows_cache = 0 < b.machine.near_cache < weight.nbytes
 
     def spread(self, array: np.ndarray) -> np.ndarray:
         stacked = array.reshape(self.parts, len(array) // self.parts, -1)
-        padded = np.pad(stacked, [(0, 0), (0, -stacked.shape[1] % self.b.machine.lanes), (0, 0)])
-        return padded.reshape(-1, *array.shape[1:])
+        rows = np.pad(stacked, [(0, 0), (0, self.part - stacked.shape[1]), (0, 0)]).reshape(-1, *array.shape[1:])
+        return np.pad(rows, [(0, -len(rows) % self.b.machine.lanes)] + [(0, 0)] * (array.ndim - 1))
 
     def multiply(self, source: Table, count: Index, turn: Index = 0) -> None:
         """`turn` counts the calls."""
@@ -64,7 +75,7 @@ class Matrix:
 
     def multiply_zeros(self, count: Index) -> None:
         b, lanes, dtype = self.b, self.b.machine.lanes, self.result.pointer.array.dtype
-        with b.loop(count, "n") as n, b.loop(self.result.pitch // lanes, "j") as j:
+        with b.loop(count, "n") as n, b.loop(self.panels.columns // lanes, "j") as j:
             value = b.constant(0, dtype, lanes) if self.bias is None else b.load(self.bias + j * lanes, lanes)
             b.store(self.result.at(n, j * lanes), value)
 
@@ -117,7 +128,7 @@ class IntegerMatrix(Matrix):
     ) -> None:
         weight, bias, factors = cell.matrices[matrix]
         super().__init__(b, name, weight[taken], None if bias is None else bias[taken], parts, rows)
-        self.factors = b.table(f"{name}_factors", self.spread(factors[taken]))
+        self.factors = b.table(f"{name}_factors", np.pad(self.spread(factors[taken]), (0, b.machine.lanes - 1)))
         self.scaled = partial(cell.product, matrix)
 
     def load(self, row: Index, part: int, unit: Index, lanes: int) -> Any:

@@ -2,6 +2,9 @@
 
 Sequences go in blocks, and each block's steps in chunks, so that working memory does not grow with the input. A chunk's
 input products are taken together, which reuses those weights; only the recurrent product is left for each step.
+
+A single sequence of a small layer goes a step at a time instead. Its weights are in the nearest cache anyway, and the next
+input product then fills the time that the gates spend waiting for one another.
 """
 
 from collections.abc import Iterator
@@ -35,9 +38,22 @@ class Ports:
 
 
 def recurrent(b: Builder, cell: Cell, ports: Ports, reverse: bool) -> None:
+    steps, batch, _ = ports.x.shape
+    weight_bytes = sum(weight.nbytes for weight, _ in cell.matrices.values())
+    if b.machine.lanes == 1 and cell.bits is not None:  # integer sums have too few registers for several rows
+        _run(b, cell, ports, reverse, 1)
+    elif weight_bytes <= b.machine.near_cache and steps != 1:
+        for most, suits in ((1, 2 - batch), (b.machine.recurrent_rows, batch - 1)):
+            if not isinstance(suits, int) or suits > 0:
+                with b.when(suits):
+                    _run(b, cell, ports, reverse, most)
+    else:
+        _run(b, cell, ports, reverse, b.machine.recurrent_rows)
+
+
+def _run(b: Builder, cell: Cell, ports: Ports, reverse: bool, most: int) -> None:
+    """`most` is the number of rows, sequences times steps, that a product may have."""
     steps, batch, features = ports.x.shape
-    # On a small machine, integer sums have too few registers to gain from taking steps together.
-    most = 1 if b.machine.lanes == 1 and cell.bits is not None else b.machine.recurrent_rows
     layer = _LAYERS[cell.kind](b, cell, minimum(batch, most), minimum(steps * batch, most))
     # One sequence can be read where it lies, which saves a small machine the copy and its memory.
     in_place = b.machine.lanes == 1 and batch == 1 and ports.x.strides[2] == 1
