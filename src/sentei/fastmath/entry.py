@@ -4,8 +4,6 @@ The built-in takes contiguous float32 of any shape. Its `self` is a tuple: the P
 call, then the interned string "out".
 """
 
-from collections.abc import Callable
-
 from sentei.codegen.builder import FLOAT, Builder
 from sentei.codegen.index import Index, minimum, symbol
 from sentei.codegen.ir import Buffer, Function, Program
@@ -13,13 +11,13 @@ from sentei.codegen.llvm import print_program
 from sentei.codegen.machine import Machine
 from sentei.graph.ir import Graph
 from sentei.kernels import elementwise
-from sentei.targets.host.entry import CONTIGUOUS, WRITABLE, Entry
+from sentei.targets.host.cpython import CONTIGUOUS, WRITABLE
+from sentei.targets.host.entry import Entry
 from sentei.targets.host.processor import Processor
 
 _TOGETHER = 4  # vectors in flight, whose long chains of dependent instructions interleave
 _LONG_CALL = 1 << 16  # values, some tens of microseconds: worth letting other threads run
 _BEYOND_CACHE = 2_000_000  # values; from here on, results that bypass the cache save reading `out` first
-_MOST_AXES = 64  # NumPy's limit
 
 
 def print_module(op: str, processor: Processor) -> str:
@@ -27,9 +25,7 @@ def print_module(op: str, processor: Processor) -> str:
     program = _loops(op, processor.machine)
     run = print_program(program, {}, declarations)
     entry = _ArrayEntry(declarations, Graph(), program, processor).print_function()
-    return "\n".join(
-        [*declarations.values(), f"@zeros = private constant [{_MOST_AXES} x i64] zeroinitializer", run, entry]
-    )
+    return "\n".join([*declarations.values(), run, entry])
 
 
 def _loops(op: str, machine: Machine) -> Program:
@@ -63,35 +59,33 @@ class _ArrayEntry(Entry):
             name = self.call("ptr", "@PyTuple_GetItem", "ptr %keywords", "i64 0")
             self.reject_if(self.value(f"icmp ne ptr {name}, {self.context(1)}"))
         self.reject_if(self.value(f"icmp ugt i64 {self.value('sub i64 %count, 1')}, 1"))
-        x = self.take_buffer(0, FLOAT)
-        self.define("size", self.value(f"lshr i64 {x('bytes')}, 2"))
+        x = self.take_array(0, FLOAT)
+        rank, shape = self.field(x, "rank"), self.field(x, "shape")
+        self.define("size", self.call("i64", "@PyArray_MultiplyList", f"ptr {shape}", f"i32 {rank}"))
 
         with self.when(self.any_of([has_names, self.value("icmp eq i64 %count, 2")])):
             self.into_given(x)
-        self.buffers.pop()
-        self.compute(x("data"), self.make_array(FLOAT, x("rank"), x("shape"), "@zeros"), "false")
-        self.release([])
+        self.compute(self.field(x, "data"), self.make_array(FLOAT, rank, shape), "false")
         self.do(f"ret ptr {self.results[0]}")
         return f"define ptr @entry(ptr %self, ptr %arguments, i64 %count, ptr %keywords) nounwind {self.body()}"
 
-    def into_given(self, x: Callable[[str], str]) -> None:
-        out = self.take_buffer(1, FLOAT, CONTIGUOUS | WRITABLE)
-        self.reject_if(self.value(f"icmp ne i32 {x('rank')}, {out('rank')}"))
-        self.define("rank", self.value(f"zext i32 {x('rank')} to i64"))
+    def into_given(self, x: str) -> None:
+        out = self.take_array(1, FLOAT, CONTIGUOUS | WRITABLE)
+        ranks, shapes, data = ([self.field(each, name) for each in (x, out)] for name in ("rank", "shape", "data"))
+        self.reject_if(self.value(f"icmp ne i32 {', '.join(ranks)}"))
+        self.define("rank", self.value(f"zext i32 {ranks[0]} to i64"))
         with self.loop("axis", symbol("rank")):
             axis = self.index(symbol("axis"))
-            places = [self.value(f"getelementptr i64, ptr {each('shape')}, i64 {axis}") for each in (x, out)]
+            places = [self.value(f"getelementptr i64, ptr {shape}, i64 {axis}") for shape in shapes]
             self.reject_if(self.value(f"icmp ne i64 {', '.join(self.value(f'load i64, ptr {p}') for p in places)}"))
-        source, target = (self.value(f"ptrtoint ptr {each('data')} to i64") for each in (x, out))
+        source, target = (self.value(f"ptrtoint ptr {each} to i64") for each in data)
         distance = self.call("i64", "@llvm.abs.i64", f"i64 {self.value(f'sub i64 {source}, {target}')}", "i1 false")
-        apart, near = self.value(f"icmp ne i64 {distance}, 0"), self.value(f"icmp ult i64 {distance}, {x('bytes')}")
+        apart = self.value(f"icmp ne i64 {distance}, 0")
+        near = self.value(f"icmp ult i64 {distance}, {self.index(4 * symbol('size'))}")
         self.reject_if(self.value(f"and i1 {apart}, {near}"))
-        aligned = self.value(f"icmp eq i64 {self.value(f'and i64 {target}, 3')}, 0")  # a memoryview may not be
-        self.compute(x("data"), out("data"), self.value(f"and i1 {apart}, {aligned}"))
-        self.release([])
-        result = self.item("ptr", "%arguments", 1)
-        self.call("void", "@Py_IncRef", f"ptr {result}")
-        self.do(f"ret ptr {result}")
+        self.compute(data[0], data[1], apart)
+        self.call("void", "@Py_IncRef", f"ptr {out}")
+        self.do(f"ret ptr {out}")
 
     def compute(self, source: str, target: str, may_stream: str) -> None:
         """New memory is in the cache already, since the system has just cleared it; so is memory changed in place."""

@@ -21,8 +21,7 @@ def as_array(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
         raise SenteiError(f"input {name!r} has shape {list(array.shape)}, but an axis holds at most {LONGEST_AXIS}")
     if array.dtype is not dtype:
         _check_conversion(name, array, dtype, literal=not hasattr(given, "shape"))
-    # Even an explicit "<" for the native byte order shows in the buffer's format.
-    return array.astype(dtype, order="C", copy=array.dtype.byteorder not in "=|" or not array.flags.aligned)
+    return array.astype(dtype, order="C", copy=not array.flags.aligned)
 
 
 def _check_conversion(name: str, array: np.ndarray, dtype: np.dtype, literal: bool) -> None:

@@ -9,13 +9,10 @@ import llvmlite.binding as llvm
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 _PYTHON = (
-    "PyObject_GetBuffer",
-    "PyBuffer_Release",
     "PyObject_Vectorcall",
     "PyTuple_GetItem",
     "PyTuple_Pack",
     "PyTuple_Size",
-    "PyErr_Clear",
     "PyErr_NoMemory",
     "PyErr_SetObject",
     "PyEval_SaveThread",
@@ -25,7 +22,20 @@ _PYTHON = (
     "Py_DecRef",
     "Py_IncRef",
 )
-_NUMPY = {"PyArray_New": 93, "PyArray_GetPtr": 160}  # places in NumPy's table of functions, which its ABI fixes
+_NUMPY = {"PyArray_New": 93, "PyArray_MultiplyList": 158}  # places in NumPy's table of functions, which its ABI fixes
+_HEAD = object.__basicsize__  # every object starts with a header, which ends in its class
+# The offset and LLVM type of fields of an array, then of a dtype. NumPy's macros build these into every extension.
+FIELDS = {
+    "class": (_HEAD - 8, "ptr"),
+    "data": (_HEAD, "ptr"),
+    "rank": (_HEAD + 8, "i32"),
+    "shape": (_HEAD + 16, "ptr"),
+    "dtype": (_HEAD + 40, "ptr"),
+    "flags": (_HEAD + 48, "i32"),
+    "byte order": (_HEAD + 10, "i8"),
+    "number": (_HEAD + 12, "i32"),
+}
+CONTIGUOUS, WRITABLE = 0x001 | 0x100, 0x400  # an array's flags; the first also asks that it be aligned
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 
 

@@ -1,11 +1,9 @@
 """Prints `@entry`, the built-in function that Python calls, so that a call costs no interpreted code.
 
-It takes contiguous arrays of exactly the right types and shapes through the buffer protocol, allocates the results and
-the scratch memory, and runs the program. Any other call goes, with its arguments, to a Python function, which mends it
-or explains it. The built-in's `self` is a tuple: that function, the error class, then the message of each fault.
+It takes contiguous NumPy arrays of exactly the right types and shapes, allocates the results and the scratch memory,
+and runs the program. Any other call goes, with its arguments, to a Python function, which mends it or explains it.
+The built-in's `self` is a tuple: that function, the error class, then the message of each fault.
 """
-
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,20 +13,10 @@ from sentei.codegen.llvm_writer import Writer
 from sentei.graph.batching import Batch
 from sentei.graph.cost import work
 from sentei.graph.ir import Graph
+from sentei.targets.host.cpython import CONTIGUOUS, FIELDS
 from sentei.targets.host.processor import Processor
 
 LONGEST_AXIS = 2**31 - 1
-_BUFFER = "{ptr, ptr, i64, i64, i32, i32, ptr, ptr, ptr, ptr, ptr}"  # Py_buffer, part of the stable ABI
-_FIELDS = {
-    "data": (0, "ptr"),
-    "bytes": (2, "i64"),
-    "itemsize": (3, "i64"),
-    "rank": (5, "i32"),
-    "format": (6, "ptr"),
-    "shape": (7, "ptr"),
-}
-CONTIGUOUS, WRITABLE = 0x38 | 0x04, 0x01  # requests for a buffer; the first also asks for its format
-_FORMATS = {"f": "f", "b": "?", "i": "bhilq"}  # the buffer format letters of each kind of dtype
 _STACK_BYTES = 16 << 10  # scratch up to this size needs no allocation
 _LONG_CALL = 1_000_000  # multiply-adds, some tens of microseconds: worth letting other threads run
 _FLUSH_DENORMALS = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits
@@ -38,7 +26,6 @@ class Entry(Writer):
     def __init__(self, declarations: dict[str, str], graph: Graph, program: Program, processor: Processor) -> None:
         super().__init__(declarations)
         self.graph, self.program, self.processor = graph, program, processor
-        self.buffers: list[str] = []  # the inputs held so far
         self.results: list[str] = []  # the arrays made so far
 
     def print(self, constants: int, batch: Batch | None, *, bare: bool) -> str:
@@ -77,16 +64,12 @@ class Entry(Writer):
     def context(self, place: int | str) -> str:
         return self.call("ptr", "@PyTuple_GetItem", "ptr %self", f"i64 {place}")
 
-    def release(self, results: list[str]) -> None:
-        for buffer in self.buffers:
-            self.call("void", "@PyBuffer_Release", f"ptr {buffer}")
-        for result in results:
+    def release_results(self) -> None:
+        for result in self.results:
             self.call("void", "@Py_DecRef", f"ptr {result}")
 
     def reject_if(self, condition: str) -> None:
         with self.when(condition):
-            self.call("void", "@PyErr_Clear")
-            self.release([])
             arguments = (f"ptr {self.context(0)}", "ptr %arguments", "i64 %count", "ptr %keywords")
             self.do(f"ret ptr {self.call('ptr', '@PyObject_Vectorcall', *arguments)}")
 
@@ -99,39 +82,40 @@ class Entry(Writer):
             total = self.value(f"or i1 {total}, {condition}")
         return total
 
-    def take_buffer(self, place: int, dtype: np.dtype, request: int = CONTIGUOUS) -> Callable[[str], str]:
-        """Hold an argument's memory, if it has this dtype. Returns a reader of the fields in `_FIELDS`."""
-        buffer = self.allocate(_BUFFER)
-        argument = f"ptr {self.item('ptr', '%arguments', place)}"
-        failed = self.call("i32", "@PyObject_GetBuffer", argument, f"ptr {buffer}", f"i32 {request}")
-        self.reject_if(self.value(f"icmp ne i32 {failed}, 0"))
-        self.buffers.append(buffer)
+    def field(self, owner: str, name: str) -> str:
+        offset, type = FIELDS[name]
+        return self.value(f"load {type}, ptr {self.value(f'getelementptr i8, ptr {owner}, i64 {offset}')}")
 
-        def field(name: str) -> str:
-            number, type = _FIELDS[name]
-            address = self.value(f"getelementptr {_BUFFER}, ptr {buffer}, i32 0, i32 {number}")
-            return self.value(f"load {type}, ptr {address}")
-
-        # Another byte order, or data that is not aligned, puts a prefix before the letter.
-        letter = self.item("i8", field("format"), 0)
-        known = self.any_of([self.value(f"icmp eq i8 {letter}, {ord(each)}") for each in _FORMATS[dtype.kind]])
-        wrong = [f"xor i1 {known}, true", f"icmp ne i64 {field('itemsize')}, {dtype.itemsize}"]
+    def take_array(self, place: int, dtype: np.dtype, flags: int = CONTIGUOUS) -> str:
+        """An argument, if it is a plain array with this dtype and these flags. The caller keeps it alive."""
+        array = self.item("ptr", "%arguments", place)
+        self.reject_if(self.value(f"icmp ne ptr {self.field(array, 'class')}, inttoptr (i64 {id(np.ndarray)} to ptr)"))
+        given = self.field(array, "dtype")
+        # An integer type may have two numbers, as long and long long do.
+        numbers = sorted({each.num for each in map(np.dtype, np.typecodes["All"]) if each == dtype})
+        known = self.any_of([self.value(f"icmp eq i32 {self.field(given, 'number')}, {each}") for each in numbers])
+        present = self.value(f"and i32 {self.field(array, 'flags')}, {flags}")
+        wrong = [
+            f"xor i1 {known}, true",
+            f"icmp eq i8 {self.field(given, 'byte order')}, {ord(np.dtype('f').newbyteorder().byteorder)}",
+            f"icmp ne i32 {present}, {flags}",
+        ]
         self.reject_if(self.any_of([self.value(each) for each in wrong]))
-        return field
+        return array
 
     def take_input(self, place: int, dtype: np.dtype, shape: tuple[Index, ...]) -> str:
-        field = self.take_buffer(place, dtype)
-        self.reject_if(self.value(f"icmp ne i32 {field('rank')}, {len(shape)}"))
+        array = self.take_array(place, dtype)
+        self.reject_if(self.value(f"icmp ne i32 {self.field(array, 'rank')}, {len(shape)}"))
         wrong = ["or i1 false, false"]
         for axis, size in enumerate(shape):
-            given = self.item("i64", field("shape"), axis)
+            given = self.item("i64", self.field(array, "shape"), axis)
             if isinstance(size, Expr) and not self.is_defined(str(size)):
                 self.define(str(size), given)
                 wrong.append(f"icmp ugt i64 {given}, {LONGEST_AXIS}")
             else:
                 wrong.append(f"icmp ne i64 {given}, {self.index(size)}")
         self.reject_if(self.any_of([self.value(each) for each in wrong]))
-        return field("data")
+        return self.field(array, "data")
 
     def integers(self, indices: tuple[Index, ...]) -> str:
         array = self.allocate(f"[{max(1, len(indices))} x i64]")
@@ -140,18 +124,18 @@ class Entry(Writer):
         return array
 
     def make_result(self, dtype: np.dtype, shape: tuple[Index, ...]) -> str:
-        return self.make_array(dtype, len(shape), self.integers(shape), self.integers((0,) * len(shape)))
+        return self.make_array(dtype, len(shape), self.integers(shape))
 
-    def make_array(self, dtype: np.dtype, rank: int | str, shape: str, zeros: str) -> str:
-        """Add to `results`, and return the data. `shape` and `zeros` each point to `rank` integers."""
+    def make_array(self, dtype: np.dtype, rank: int | str, shape: str) -> str:
+        """Add to `results`, and return the data. `shape` points to `rank` integers."""
         arguments = [f"ptr inttoptr (i64 {id(np.ndarray)} to ptr)", f"i32 {rank}", f"ptr {shape}"]
         arguments += [f"i32 {dtype.num}", "ptr null", "ptr null", "i32 0", "i32 0", "ptr null"]
         result = self.call("ptr", "@PyArray_New", *arguments)
         with self.when(self.value(f"icmp eq ptr {result}, null")):
-            self.release(self.results)
+            self.release_results()
             self.do("ret ptr null")
         self.results.append(result)
-        return self.call("ptr", "@PyArray_GetPtr", f"ptr {result}", f"ptr {zeros}")
+        return self.field(result, "data")
 
     def share(self, batch: str) -> Index | None:
         """How many items to run at a time, so that what passes between layers stays in the cache."""
@@ -178,7 +162,7 @@ class Entry(Writer):
         with self.when(is_large):
             block = self.call("ptr", "@PyMem_RawMalloc", f"i64 {self.index(needed + 64)}")
             with self.when(self.value(f"icmp eq ptr {block}, null")):
-                self.release(self.results)
+                self.release_results()
                 self.do(f"ret ptr {self.call('ptr', '@PyErr_NoMemory')}")
             self.do(f"store ptr {block}, ptr {slot}")
         heap = self.value(f"load ptr, ptr {slot}")
@@ -215,16 +199,15 @@ class Entry(Writer):
     def finish(self, status: str, bare: bool) -> None:
         fault = self.value(f"load i32, ptr {status}")
         with self.when(self.value(f"icmp ne i32 {fault}, 0")):
-            self.release(self.results)
+            self.release_results()
             message = self.context(self.value(f"add i64 {self.value(f'zext i32 {fault} to i64')}, 1"))
             self.call("void", "@PyErr_SetObject", f"ptr {self.context(1)}", f"ptr {message}")
             self.do("ret ptr null")
         if bare:
-            self.release([])
             self.do(f"ret ptr {self.results[0]}")
             return
         self.declarations["@PyTuple_Pack"] = "declare ptr @PyTuple_Pack(i64, ...)"
         items = [f"i64 {len(self.results)}", *(f"ptr {result}" for result in self.results)]
         packed = self.value(f"call ptr (i64, ...) @PyTuple_Pack({', '.join(items)})")
-        self.release(self.results)
+        self.release_results()
         self.do(f"ret ptr {packed}")
