@@ -4,6 +4,7 @@ Lanes run along the columns. Activations are loaded singly and spread over the l
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -218,7 +219,9 @@ class _Tile:
         ahead, pace = self.ahead(line + row(0) // height, vectors) if height > 1 else (None, 0)
         # Columns that are left over do little of the work, and a small machine's flash is not spent on them.
         unroll = numbers.unroll // (4 if numbers.saves_code and len(vectors) < panels.width else 1)
-        steps = _steps(b, rows.depth, numbers.elements, max(1, unroll // size), copies, self.flip)
+        # The second-level cache delivers two runs of weights half as fast again as one.
+        streams = 2 if height == 1 and b.machine.cache else 1
+        steps = _steps(b, rows.depth, numbers.elements, max(1, unroll // size), copies, self.flip, streams)
         for number, (offset, k, count) in enumerate(steps):
             if ahead and number % max(1, 64 // (pace * ahead.array.dtype.itemsize)) == 0:
                 b.prefetch(ahead + k * pace)
@@ -283,9 +286,12 @@ def _clamped(first: Index, last: Index, i: Index) -> Index:
 
 
 def _steps(
-    b: Builder, runs: Sequence[Run], elements: int, most: int, multiple: int, flip: Index = 0
+    b: Builder, runs: Sequence[Run], elements: int, most: int, multiple: int, flip: Index = 0, streams: int = 1
 ) -> Iterator[tuple[Index, Index, int]]:
-    """(offset in a row, number, elements) of every step: about `most` to a loop's body, in a `multiple` if it can."""
+    """(offset in a row, number, elements) of every step: about `most` to a loop's body, in a `multiple` if it can.
+
+    A body takes its steps by turns from so many `streams`, which are equal parts of the depth.
+    """
     if not runs:
         yield 0, 0, 1
         return
@@ -312,7 +318,9 @@ def _steps(
         if length:
             with b.loop(repeats, "k") as k:
                 k = _turned(b, k, repeats, flip)
-                for i in (start + k * length + u for u in range(length)):
+                ways = math.gcd(streams, length)
+                each = length // ways
+                for i in (start + (u % ways * repeats + k) * each + u // ways for u in range(length)):
                     for offset, number, count in (
                         _steps(b, inner, elements, most, multiple) if inner else [(0, 0, elements)]
                     ):
