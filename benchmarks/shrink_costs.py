@@ -8,6 +8,7 @@ The host is timed at batch 1. Cortex-M4 cycles and flash come from `net.measure`
 
 import argparse
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ import sentei
 from sentei.channels import trace
 from sentei.shrinking.batches import Batch
 from sentei.shrinking.costs import Cost
-from sentei.shrinking.timing import PRICES
+from sentei.shrinking.timing import PRICES, price_key
 
 
 class Separable(nn.Sequential):
@@ -53,7 +54,7 @@ def observe(precision: str, costs: list[str], count: int, seed: int) -> dict[str
     calls = {}
     for number, (model, x) in enumerate(models(count, seed)):
         net = sentei.compile(model, x[:1], precision=precision, calibration=x if precision == "int8" else None)
-        calls[str(number)] = lambda net=net, sample=x[:1].numpy(): net(sample)  # noqa: B008
+        calls[str(number)] = partial(net, x[:1].numpy())
         coupling = trace(model, x)
         for name in costs:
             cost = Cost(name, precision, model, coupling, Batch((x,), {}, None, len(x)))
@@ -76,13 +77,15 @@ def main() -> None:
     if not options.fit:
         print_header(["cost", "precision", "median error", "worst error", "rank correlation"])
     for precision in options.precisions:
-        costs = [name for name in options.costs if (name, precision) in PRICES]
-        seen = observe(precision, costs, *((6, 0) if options.fit else (4, 1))) if costs else {}
+        costs = [name for name in options.costs if price_key(name, precision) in PRICES]
+        seen = observe(precision, costs, *((12, 0) if options.fit else (4, 1))) if costs else {}
         for name, (counts, measured) in seen.items():
-            prices = PRICES[name, precision]
+            prices = PRICES[price_key(name, precision)]
             if options.fit:
                 fitted = nnls(counts / measured[:, None], np.ones(len(measured)))[0]  # least relative error
-                print(f'("{name}", "{precision}"): {type(prices).__name__}({", ".join(f"{p:.3g}" for p in fitted)}),')
+                print(
+                    f"{price_key(name, precision)}: {type(prices).__name__}({', '.join(f'{p:.3g}' for p in fitted)}),"
+                )
             else:
                 estimated = counts @ np.array(prices)
                 errors, rank = abs(estimated / measured - 1), spearmanr(estimated, measured).statistic

@@ -11,7 +11,7 @@ from sentei.errors import SenteiError
 from sentei.report.records import Size
 from sentei.runtime.precision import PRECISIONS
 from sentei.shrinking.batches import Batch
-from sentei.shrinking.timing import PRICES, count_flash, count_time, read_layers
+from sentei.shrinking.timing import PRICES, count_flash, count_time, price_key, read_layers
 from sentei.targets.c.machines import machine_for
 from sentei.targets.host.processor import this_processor
 
@@ -31,7 +31,7 @@ def check_cost(name: str, precision: str) -> None:
         raise SenteiError(f"unknown cost {name!r}; choose one of {', '.join(UNITS)}")
     if precision not in PRECISIONS:
         raise SenteiError(f"unknown precision {precision!r}; choose one of {', '.join(PRECISIONS)}")
-    if name not in ("params", "macs") and (name, precision) not in PRICES:
+    if name not in ("params", "macs") and price_key(name, precision) not in PRICES:
         raise SenteiError(f'precision="{precision}" is for the host; with cost="{name}" use "float32" or "int8"')
 
 
@@ -41,7 +41,7 @@ class Cost:
     def __init__(self, name: str, precision: str, model: nn.Module, coupling: Coupling, example: Batch) -> None:
         self.coupling, self.samples = coupling, example.samples
         self.widths = np.array([len(group.units) for group in coupling.groups], dtype=np.int64)
-        self.prices = np.array(PRICES.get((name, precision), [1.0]))
+        self.prices = np.array(PRICES.get(price_key(name, precision), [1.0]))
         self.counts = self._counter(name, precision, model, example)  # gives [cases, prices]
 
     def __call__(self, widths: np.ndarray) -> np.ndarray:
@@ -63,8 +63,8 @@ class Cost:
             tensors = named_tensors(model)
             weights = self._sum_of([term for term in coupling.param_terms if tensors[term.name].dim() > 1])
             return lambda widths: count_flash(layers, outputs(widths), weights(widths))
-        machine, floats = this_processor().machine if name == "host" else machine_for(name), precision != "int8"
-        return lambda widths: count_time(layers, outputs(widths), inputs(widths), macs(widths), machine, floats)
+        machine = this_processor().machine if name == "host" else machine_for(name)
+        return lambda widths: count_time(layers, outputs(widths), inputs(widths), macs(widths), machine, precision)
 
     def _lengths(self, axes: Sequence[tuple[Units | None, int]]) -> OfWidths:
         """The lengths [cases, axes] of axes that are given by their units and their full length."""

@@ -15,9 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from sentei.channels.recurrent import GATES, RECURRENT, kind_of
 from sentei.codegen.machine import Machine
+from sentei.kernels.cell_products import part_pitch
 from sentei.kernels.winograd import work_shares
 from sentei.shrinking.batches import Batch
 from sentei.shrinking.taps import Product, watching
+from sentei.targets.host.processor import this_processor
 
 SMOOTH = {"sigmoid", "tanh", "gelu", "silu", "elu", "selu", "celu", "mish", "softplus", "exp", "softmax", "glu"}
 
@@ -27,6 +29,7 @@ class Time(NamedTuple):
     layer: Any
     step: Any  # of a recurrent layer
     streamed: Any  # a multiply-add whose weight is loaded for it alone
+    far: Any  # what that costs more, where the weights have outgrown the nearest cache
     tiled: Any  # one whose weight serves several rows
     depth: Any  # a pass over one input of one row, whatever the number of outputs
     output: Any
@@ -44,15 +47,26 @@ class Flash(NamedTuple):
 
 
 # Nanoseconds on the host, where the counts but the first three are in vectors; cycles on the Cortex-M4; bytes.
+# The host's are from an AMD Zen 5 with AVX-512, and from a Zen 3 with AVX2, which stands for all narrower vectors.
 PRICES: dict[tuple[str, str], Time | Flash] = {
-    ("host", "float32"): Time(221, 41.5, 1.91, 0.322, 0.133, 0.107, 0, 2, 0.457),
-    ("host", "int16"): Time(219, 83.7, 20, 0.164, 0.14, 0.0333, 0, 1.98, 0.607),
-    ("host", "int8"): Time(330, 27.3, 15.5, 0.126, 0.0882, 0.0709, 1.58, 4.12, 0.786),
-    ("cortex-m4", "float32"): Time(0, 266, 695, 3.47, 2.87, 2.77, 3.51, 30.9, 6.81),
-    ("cortex-m4", "int8"): Time(2370, 401, 842, 1.58, 1.48, 0.732, 15.6, 2.55, 5.55),
+    ("avx512", "float32"): Time(54.8, 22.5, 12.4, 0.0771, 0.176, 0.0832, 0.0454, 0.226, 1.21, 0.294),
+    ("avx512", "int16"): Time(26.3, 38, 7.1, 0.0833, 0.0722, 0.0711, 0.0227, 0.806, 1.21, 0.333),
+    ("avx512", "int8"): Time(83.9, 12.5, 12.7, 0.0803, 0.00804, 0.0289, 0.0365, 1.3, 3.78, 0.507),
+    ("avx2", "float32"): Time(221, 41.5, 1.91, 0.322, 0, 0.133, 0.107, 0, 2, 0.457),
+    ("avx2", "int16"): Time(219, 83.7, 20, 0.164, 0, 0.14, 0.0333, 0, 1.98, 0.607),
+    ("avx2", "int8"): Time(330, 27.3, 15.5, 0.126, 0, 0.0882, 0.0709, 1.58, 4.12, 0.786),
+    ("cortex-m4", "float32"): Time(0, 266, 695, 3.47, 0, 2.87, 2.77, 3.51, 30.9, 6.81),
+    ("cortex-m4", "int8"): Time(2370, 401, 842, 1.58, 0, 1.48, 0.732, 15.6, 2.55, 5.55),
     ("flash", "float32"): Flash(3530, 0, 1700, 0, 3.95, 16.1),
     ("flash", "int8"): Flash(0, 842, 1160, 0, 1.01, 15.5),
 }
+_WEIGHT_BYTES = {"float32": 4, "int16": 2, "int8": 1}
+
+
+def price_key(cost: str, precision: str) -> tuple[str, str]:
+    if cost == "host":
+        cost = "avx512" if this_processor().machine.lanes == 16 else "avx2"
+    return cost, precision
 
 
 @dataclass
@@ -61,7 +75,7 @@ class Layer:
 
     name: str
     shape: torch.Size
-    gates: int  # a recurrent weight's rows are this many parts, each padded to whole vectors; 0 for other weights
+    gates: int  # a recurrent weight's rows are this many parts; 0 for other weights
     calls: int = 0
     rows: float = 0.0  # input vectors that it multiplies
     smooth: float = 0.0  # costly activations for each of its outputs
@@ -96,7 +110,7 @@ def read_layers(model: nn.Module, example: Batch) -> list[Layer]:
 
 
 def count_time(
-    layers: list[Layer], outputs: np.ndarray, inputs: np.ndarray, macs: np.ndarray, machine: Machine, floats: bool
+    layers: list[Layer], outputs: np.ndarray, inputs: np.ndarray, macs: np.ndarray, machine: Machine, precision: str
 ) -> np.ndarray:
     """[cases, fields of Time], from the layers' widths [cases, layers] and all the MACs [cases]."""
     (rows, smooth, parts, kernel), lanes = _columns(layers), machine.lanes
@@ -106,15 +120,20 @@ def count_time(
     vectors = parts * np.ceil(outputs / parts / lanes - 1e-9)
     depth = rows * inputs * kernel
     for i, layer in enumerate(layers):
-        if floats and layer.image:  # Winograd's method may do with less
+        if precision != "int8" and layer.image:  # Winograd's method may do with less
             depth[:, i] *= np.min(work_shares(machine, outputs[:, i], inputs[:, i], layer.shape[2:], *layer.image), 0)
-    work = vectors * depth
+    columns = np.ceil(parts * part_pitch(lanes, parts, outputs / parts, inputs * kernel) / lanes - 1e-9)
+    work, size = columns * depth, columns * lanes * inputs * kernel * _WEIGHT_BYTES[precision]
+    # Between two uses of a weight come the rest of the model's, or for a recurrent one only the rest of its own.
+    between = np.where(stepped, size, size.sum(1, keepdims=True))
+    missed = np.clip((between / machine.near_cache - 0.8) / 0.25, 0, 1) if machine.near_cache else 0
     ones = np.ones(len(macs))
     counts = Time(
         call=ones,
         layer=ones * len(layers),
         step=ones * (rows @ stepped),
         streamed=work @ streamed,
+        far=(work * missed) @ streamed,
         tiled=work @ ~streamed,
         depth=depth.sum(1),
         output=vectors @ rows,
