@@ -27,11 +27,22 @@ def rows(length):
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("count", [1, 7, 40, 100])
+@pytest.mark.parametrize("count", [1, 7, 40, 100, 128])
 def test_the_first_few_are_those_of_a_stable_sort(count, largest):
     net = sentei.compile(Applied(lambda x: x.topk(count, largest=largest)[1]), rows(200), dynamic={"x": [0, 1]})
     for x in map(rows, (count, count + 9, 128, 129, 5003)):
         np.testing.assert_array_equal(net(x), x.argsort(descending=largest, stable=True)[:, :count])
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64])
+def test_many_of_a_long_row_of_integers(dtype):
+    torch.manual_seed(0)
+    limits = torch.iinfo(dtype)
+    edges = torch.tensor([limits.min, limits.min + 1, -1, 0, limits.max - 1, limits.max], dtype=dtype)
+    x = torch.stack([torch.randint(limits.min, limits.max, (3001,), dtype=dtype), edges[torch.randint(6, (3001,))]])
+    net = sentei.compile(Applied(lambda x: (x.topk(700)[1], x.topk(700, largest=False)[1])), x)
+    for ours, descending in zip(net(x), (True, False), strict=True):
+        np.testing.assert_array_equal(ours, x.argsort(descending=descending, stable=True)[:, :700])
 
 
 def test_a_million_elements_sort_and_scatter_back():

@@ -1,7 +1,8 @@
 """The positions of the first elements of each row in sorted order.
 
-A short row is ranked by counting, a few of a long row are kept by insertion, and otherwise it takes a radix sort.
-Elements are compared as integer keys, least first. Among equals the earlier position leads.
+A short row is ranked by counting, a few of a long row are kept by insertion, and otherwise a shortlist of the
+row takes a radix sort. Elements are compared as integer keys, least first. Among equals the earlier position
+leads.
 """
 
 import math
@@ -14,6 +15,7 @@ from sentei.codegen.index import Index, ceil_div, is_non_negative, maximum, mini
 from sentei.codegen.ir import Pointer, Value
 from sentei.kernels import elementwise
 from sentei.kernels.exponential import bits_of
+from sentei.kernels.formula import only_span
 from sentei.kernels.identity import identity
 from sentei.kernels.loops import Axis, nest, spans
 from sentei.kernels.views import SCALAR, Span, View
@@ -41,7 +43,8 @@ def top(b: Builder, x: View, positions: View, largest: bool) -> None:
             if few:
                 _insert(b, read, size, count, keys, places)
             elif not is_non_negative(short - size):  # its table of counts takes memory even if it never runs
-                _radix_sort(b, read, size, keys, places)
+                _copy(b, read, size, keys)
+                _radix_sort(b, _shortlist(b, size, count, keys, places), keys, places)
         with b.loop(count, "j") as j:
             positions.store(b, [*at, j], SCALAR, b.convert(b.load(places + j), INT64))
 
@@ -108,7 +111,43 @@ def _rank(b: Builder, read: Keys, size: Index, keys: Pointer, places: Pointer) -
         b.store(places + b.let("rank", b.load(ranks + i)), b.number(i, INT32))
 
 
-def _radix_sort(b: Builder, read: Keys, size: Index, keys: Pointer, places: Pointer) -> None:
+def _shortlist(b: Builder, size: Index, count: Index, keys: Pointer, places: Pointer) -> Index:
+    """Move the least `count` keys and not many more to the front, in the row's order. Returns their number."""
+    if count == size or b.machine.lanes == 1:  # without vectors, the search for a bound costs more than it saves
+        for ((start, span),) in spans(b, Axis(0, size)):
+            b.store(places + start, b.number(start, INT32, span.lanes))
+        return size
+    bound, kept = _bound(b, size, count, keys), b.variable("kept", b.constant(0, INT32))
+    with b.loop(size, "i") as i:
+        key, slot = b.load(keys + i), b.let("slot", b.get(kept))
+        b.store(keys + slot, key)
+        b.store(places + slot, b.number(i, INT32))
+        b.set(kept, b.get(kept) + b.convert(key <= bound, INT32))
+    return b.let("listed", b.get(kept))
+
+
+def _bound(b: Builder, size: Index, count: Index, keys: Pointer) -> Value:
+    """A key that at least `count` do not exceed. Its range is halved until few more than that pass."""
+    dtype, lanes = keys.array.dtype, b.machine.lanes
+    bits = 8 * dtype.itemsize
+    low, bound = (b.variable("edge", b.constant(identity(kind, dtype), dtype)) for kind in ("max", "min"))
+    passing = b.variable("passing", b.number(size, INT32))
+    with b.loop(bits, "bit") as bit, b.when(b.get(passing) - b.number(count, INT32) > b.number(count // 4, INT32)):
+        middle = b.get(low) + (b.constant(1, dtype) << b.number(bits - 1 - bit, dtype))
+        totals = [b.variable("total", b.constant(0, INT32, lanes)) for _ in range(4)]
+        for group in spans(b, Axis(0, size), len(totals)):
+            for total, (start, span) in zip(totals, group, strict=False):
+                less = b.convert(b.load(keys + start, lanes) < middle, INT32)
+                b.set(total, b.get(total) + only_span(b, less, span._replace(lanes=lanes), 0))
+        below = elementwise.fold(b, "add", elementwise.combine(b, "add", [b.get(total) for total in totals]))
+        enough = below >= b.number(count, INT32)
+        b.set(low, b.select(enough, b.get(low), middle))
+        b.set(bound, b.select(enough, middle - 1, b.get(bound)))
+        b.set(passing, b.select(enough, below, b.get(passing)))
+    return b.get(bound)
+
+
+def _radix_sort(b: Builder, size: Index, keys: Pointer, places: Pointer) -> None:
     """A byte at a time from the lowest, back and forth between the two halves of the working arrays."""
     width = keys.array.dtype.itemsize
     counts = b.scratch("counts", 256 * width, INT32)  # of each value of each byte; then where the next one goes
@@ -122,7 +161,6 @@ def _radix_sort(b: Builder, read: Keys, size: Index, keys: Pointer, places: Poin
         b.store(pointer, value + 1)
         return value
 
-    _copy(b, read, size, keys)
     with b.loop(256 * width, "i") as i:
         b.store(counts + i, b.constant(0, INT32))
     with b.loop(size, "i") as i:
@@ -138,7 +176,7 @@ def _radix_sort(b: Builder, read: Keys, size: Index, keys: Pointer, places: Poin
     for byte in range(width):
         source, target = (size, 0) if byte % 2 else (0, size)
         with b.loop(size, "i") as i:
-            key, place = b.load(keys + (source + i)), b.load(places + (source + i)) if byte else b.number(i, INT32)
+            key, place = b.load(keys + (source + i)), b.load(places + (source + i))
             slot = target + b.let("slot", take(counter(key, byte)))
             b.store(keys + slot, key)
             b.store(places + slot, place)
