@@ -21,6 +21,7 @@ from timing import micros, print_header, print_row
 from torch import nn
 
 import sentei
+from sentei.targets.host.processor import this_processor
 from sentei.timing import race
 
 NATIVE_FLAGS = ["-O2", "-O3 -march=native", "-Ofast -march=native", "-Ofast -march=native -funroll-loops"]
@@ -60,10 +61,10 @@ def native_calls(source: Path, x: np.ndarray, expected: np.ndarray) -> dict[str,
     return calls
 
 
-def native_seconds(net: sentei.Net, peer: str, x: np.ndarray, expected: np.ndarray) -> list[float]:
+def native_seconds(net: sentei.Net, target: str, peer: str, x: np.ndarray, expected: np.ndarray) -> list[float]:
     """The peer's and sentei's, each with its best flags."""
     with tempfile.TemporaryDirectory() as folder:
-        net.export(folder, format="c")
+        net.export(folder, format="c", target=target)
         sources = {Path(folder, "peer.c"): peer, Path(folder, "src", "ours.c"): ENTRY}
         sides = []
         for path, text in sources.items():
@@ -76,11 +77,13 @@ def native_seconds(net: sentei.Net, peer: str, x: np.ndarray, expected: np.ndarr
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose names contain this")
-    only = parser.parse_args().only
+    widest = {16: "avx512", 8: "avx2"}.get(this_processor().machine.lanes, "simd128")
+    parser.add_argument("--target", default=widest, help="of the C that is built for this machine")
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     print_header(["case", "M4 cycles: emx-onnx-cgen", "sentei", "ratio", "host µs: emx-onnx-cgen", "sentei", "ratio"])
     for name, (build, shape) in CASES.items():
-        if only not in name:
+        if options.only not in name:
             continue
         torch.manual_seed(0)
         model, x = build().eval(), torch.randn(shape)
@@ -103,7 +106,7 @@ def main() -> None:
                 ]
             )
             continue
-        seconds = native_seconds(net, source, x.numpy(), expected)
+        seconds = native_seconds(net, options.target, source, x.numpy(), expected)
         on_device = [*(f"{each:,}" for each in cycles), f"{cycles[0] / cycles[1]:.2f}"]
         print_row([name, *on_device, *map(micros, seconds), f"{seconds[0] / seconds[1]:.2f}"])
 

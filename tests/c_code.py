@@ -1,14 +1,19 @@
 """Builds exported C with the strictest flags, and runs it as a program of its own."""
 
 import subprocess
+import sys
 
 import numpy as np
 
 from sentei.codegen.c_expressions import type_name
-from sentei.targets.c import write_package
+from sentei.targets.c import MACHINES, write_package
+from sentei.targets.host.processor import this_processor
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wdouble-promotion", "-Wshadow", "-Wvla", "-Werror"]
 SANITIZED = ["-O1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+CLANG = (sys.executable, "-m", "ziglang", "cc")
+SCALAR_TARGETS = [name for name, machine in MACHINES.items() if machine.lanes == 1]
+VECTOR_TARGETS = [name for name, machine in MACHINES.items() if 1 < machine.lanes <= this_processor().machine.lanes]
 
 
 def gcc(*arguments, command=("gcc",)):
@@ -16,7 +21,7 @@ def gcc(*arguments, command=("gcc",)):
     assert result.returncode == 0, result.stderr[:3000]
 
 
-def run_program(folder, body, inputs, outputs, flags=SANITIZED, names=("model",), command=("gcc",)):
+def run_program(folder, body, inputs, outputs, flags=SANITIZED, names=("model",), command=("gcc",), runner=()):
     """Run `body` in a main() that has the arrays in0, in1... and out0, out1..., each allocated alone.
 
     `outputs` gives the shapes and types of the arrays to return. There is no -lm.
@@ -33,7 +38,8 @@ def run_program(folder, body, inputs, outputs, flags=SANITIZED, names=("model",)
     sources = [folder / "src" / f"{name}.c" for name in names]
     gcc(*STRICT, *flags, "-I", folder / "src", folder / "main.c", *sources, "-o", folder / "main", command=command)
     given = b"".join(x.tobytes() for x in inputs)
-    result = subprocess.run([folder / "main"], input=given, capture_output=True, env={"ASAN_OPTIONS": "detect_leaks=0"})
+    settings = {"ASAN_OPTIONS": "detect_leaks=0"}
+    result = subprocess.run([*runner, folder / "main"], input=given, capture_output=True, env=settings)
     assert result.returncode == 0, result.stderr.decode()[:3000]
     starts = np.cumsum([0, *(y.nbytes for y in outputs)])
     pairs = zip(outputs, starts, strict=False)

@@ -3,14 +3,16 @@
 import itertools
 
 import pytest
-from c_code import run_exported
+from c_code import SCALAR_TARGETS, VECTOR_TARGETS, run_exported
 from graphs import CASES, assert_close, build, inputs_for
 
 from sentei.graph.evaluate import evaluate
-from sentei.targets.c import MACHINES
 
 
-@pytest.mark.parametrize(("name", "target"), list(zip(CASES, itertools.cycle(MACHINES))))
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [pair for each in (SCALAR_TARGETS, VECTOR_TARGETS) for pair in zip(CASES, itertools.cycle(each))],
+)
 def test_under_sanitizers(name, target, tmp_path):
     graph = build(name)
     inputs = inputs_for(graph, **graph.example)

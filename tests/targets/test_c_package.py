@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from c_code import STRICT, gcc, run_exported, run_program
+from c_code import CLANG, STRICT, gcc, run_exported, run_program
 from graphs import N, T, assert_close, build, cell, conv, dense, f, inputs_for, relu, w
 from torch import nn
 from torch_models import Model
@@ -18,8 +18,6 @@ from sentei.graph import ops
 from sentei.graph.evaluate import evaluate
 from sentei.graph.ir import Graph
 from sentei.targets.c import write_package
-
-CLANG = (sys.executable, "-m", "ziglang", "cc")
 
 
 def graph_of(function, *shapes, dtype=np.float32, layer=""):

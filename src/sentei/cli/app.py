@@ -226,8 +226,8 @@ def export(
     ] = None,
     name: Annotated[str | None, Option(metavar="TEXT", help="C: the prefix of its files and functions.")] = None,
     target: Annotated[
-        Literal["portable", "cortex-m4", "cortex-m0plus"] | None,
-        Option(metavar="CORE", help="C: portable (default), cortex-m4 or cortex-m0plus."),
+        Literal["portable", "cortex-m4", "cortex-m0plus", "simd128", "neon", "avx2", "avx512"] | None,
+        Option(metavar="CORE", help="C: portable (default), cortex-m4, cortex-m0plus, simd128, neon, avx2 or avx512."),
     ] = None,
     state: Annotated[bool, Option("--state", help="ONNX: make the recurrent state inputs and outputs.")] = False,
     examples: o.Examples = None,

@@ -3,8 +3,8 @@
 Sequences go in blocks, and each block's steps in chunks, so that working memory does not grow with the input. A chunk's
 input products are taken together, which reuses those weights; only the recurrent product is left for each step.
 
-A single sequence of a small layer goes a step at a time instead. Its weights are in the nearest cache anyway, and the next
-input product then fills the time that the gates spend waiting for one another.
+A single sequence of a small layer goes a step at a time instead. Its weights are in the nearest cache anyway, and the
+next input product then fills the time that the gates spend waiting for one another.
 """
 
 from collections.abc import Iterator

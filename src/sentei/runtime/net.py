@@ -69,7 +69,8 @@ class Net:
 
         Args:
             name: C only: the prefix of its files and functions.
-            target: C only: "portable", "cortex-m4" or "cortex-m0plus".
+            target: C only: "portable", "cortex-m4" or "cortex-m0plus"; or with vectors, "simd128", "neon", "avx2" or
+                "avx512".
             state: ONNX only: make the recurrent state further inputs and outputs.
         """
         path = Path(path)
