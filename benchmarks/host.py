@@ -11,6 +11,7 @@ import models
 import torch
 from limits import least_time, peak_macs
 from peers import NAMES, compare
+from pretrained import FirstOutput, trained_resnet18
 from timing import micros, print_header, print_row
 from torch import nn
 
@@ -35,6 +36,7 @@ MOBILENET = partial(
 )
 
 # (name, how to build the model, the input's shape). A recurrent case is steps × batch × features → units.
+MINILM = partial(FirstOutput, "sentence-transformers/all-MiniLM-L6-v2")
 SETS = {
     "core": [
         LSTM(1, 1, 16, 32),
@@ -83,7 +85,15 @@ SETS = {
         ("transformer 4×128, 509 steps", partial(models.transformer, 40, 128, 4, 4), (1, 509, 40)),
         ("transformer 2×64, 31 steps, batch 64", partial(models.transformer, 16, 64, 4, 2), (64, 31, 16)),
         ("speaker encoder, 160 frames", models.SpeakerEncoder, (1, 160, 40)),
-        ("ResNet-18, 224×224", models.resnet18, (1, 3, 224, 224)),
+    ],
+    "pretrained": [
+        ("ResNet-18, 224×224", trained_resnet18, (1, 3, 224, 224)),
+        ("ResNet-50, 224×224", partial(FirstOutput, "microsoft/resnet-50"), (1, 3, 224, 224)),
+        ("DINOv2 small, 224×224", partial(FirstOutput, "facebook/dinov2-small"), (1, 3, 224, 224)),
+        ("MiniLM-L6, 12 tokens", MINILM, torch.arange(2000, 2012)[None]),
+        ("MiniLM-L6, 128 tokens", MINILM, torch.arange(2000, 2128)[None]),
+        ("Whisper tiny's encoder, 30 s", partial(FirstOutput, "openai/whisper-tiny", "encoder"), (1, 80, 3000)),
+        ("wav2vec 2.0 base, 1 s", partial(FirstOutput, "facebook/wav2vec2-base-960h"), (1, 16_000)),
     ],
     "ordering": [
         top(5, 64, 1000),
@@ -107,11 +117,11 @@ def main() -> None:
     ours = [column for precision in options.precisions for column in (f"sentei {precision}", "ratio", "error")]
     print_header(["case", *NAMES, *ours, "float32 share of limit"])
     ratios = {precision: [] for precision in options.precisions}
-    for name, build, shape in SETS[options.set]:
+    for name, build, given in SETS[options.set]:
         if options.only not in name:
             continue
         torch.manual_seed(0)
-        model, inputs = build().eval(), (torch.randn(shape),)
+        model, inputs = build().eval(), (given if torch.is_tensor(given) else torch.randn(given),)
         nets = {precision: sentei.compile(model, inputs, precision=precision) for precision in options.precisions}
         times, errors = compare(model, inputs, nets)
         best = min(times[peer] for peer in NAMES if peer in times)
