@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 from c_code import CLANG, STRICT, VECTOR_TARGETS, gcc, run_exported, run_program
-from graphs import CASES, assert_close, build, inputs_for
+from graphs import CASES, assert_close, build, dense, inputs_for
 from narrow import assert_same_bits, int8_case
 from torch import nn
 from torch_models import Model
 
 import sentei
 from sentei.graph.evaluate import evaluate
+from sentei.graph.ir import Graph
 from sentei.targets.c import write_package
 
 ARM_GCC, QEMU = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
@@ -63,6 +64,16 @@ def test_a_stream_in_a_context_at_any_address(target, tmp_path):
         }
     """
     assert_close(run_program(tmp_path, body, [x.numpy()], expected), expected)
+
+
+def test_rows_in_uneven_blocks(tmp_path):
+    """Then a product learns its number of rows only as it runs."""
+    graph = Graph()
+    graph.outputs["y"] = dense(graph.input("x", np.float32, (247, 300)), 70)
+    inputs = inputs_for(graph)
+    expected = evaluate(graph, inputs)
+    assert_close(run_exported(graph, tmp_path, inputs, expected, "simd128"), expected)
+    assert re.search(r"int rest\b", (tmp_path / "src/model.c").read_text())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 
 WIDTH = 120
 INDENT = "    "
+_KEYWORDS = """auto bool break case char const continue default do double else enum extern false float for goto if
+inline int long register restrict return short signed sizeof static struct switch true typedef union unsigned void
+volatile while"""
 
 
 def comment(text: str, indent: str = "") -> str:
@@ -32,7 +35,7 @@ class Names:
     """Hands out identifiers, each once."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = set(taken)
+        self.taken = {*taken, *_KEYWORDS.split()}
         self._next: dict[str, int] = {}
 
     def fresh(self, hint: str, *, numbered: bool = False) -> str:

@@ -1,6 +1,6 @@
 """Writes the kernel of one fused group: its elementwise nodes become formulas, and its anchor picks the kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,8 +18,9 @@ from sentei.kernels.views import View
 
 
 class GroupWriter:
-    def __init__(self, b: Builder, places: Placement, group: Group) -> None:
-        self.b, self.places, self.group = b, places, group
+    def __init__(self, b: Builder, places: Placement, group: Group, part: Callable[[View], View] = lambda x: x) -> None:
+        """`part` narrows the views of formulas and results to the part that is to be computed."""
+        self.b, self.places, self.group, self.part = b, places, group, part
 
     def write(self) -> None:
         anchor = self.group.anchor
@@ -36,7 +37,7 @@ class GroupWriter:
             if value not in known and value.node in members:
                 known[value] = Formula(value.node.op, tuple(map(build, value.node.inputs)), value.node.attrs)
             elif value not in known:
-                known[value] = _leaf(self.places[value], top.shape)
+                known[value] = _leaf(self.places[value], top.shape).with_views(self.part)
             return known[value]
 
         return build(top)
@@ -46,7 +47,7 @@ class GroupWriter:
         formula = self.formula(group.last.output, group.after, {group.anchor.output: result} if group.anchor else {})
         view = self.places.allocate(group.last.output, order)
         view.pointer(self.b, name="y")
-        return Sink(view, formula)
+        return Sink(self.part(view), formula)
 
     def source(self, value: Value) -> View:
         view = self.places[value]
@@ -103,13 +104,12 @@ class GroupWriter:
     def reduce(self, node: Node) -> None:
         x, axes = node.inputs[0], node.attrs["axes"]
         before = self.formula(x, self.group.before, {})
-        extents = tuple(x.shape[axis] for axis in axes)
+        extents, sink = tuple(x.shape[axis] for axis in axes), self.sink(_leading_order(before))
 
         def reduced_last(view: View) -> View:
             strides = (*view.strides, *(view.strides[axis] for axis in axes))
-            return replace(view, shape=node.output.shape + extents, strides=strides)
+            return replace(view, shape=sink.view.shape + extents, strides=strides)
 
-        sink = self.sink(_leading_order(before))
         reduction.reduce(self.b, node.attrs["kind"], x.dtype, before.with_views(reduced_last), extents, sink)
 
     def matmul(self, node: Node) -> None:

@@ -7,6 +7,7 @@ from sentei.codegen.builder import Builder
 from sentei.codegen.index import Index, symbols
 from sentei.codegen.ir import Buffer, Function, Program
 from sentei.codegen.machine import Machine
+from sentei.graph.chains import find_chains, write_chain
 from sentei.graph.fusion import Group, fuse
 from sentei.graph.groups import GroupWriter
 from sentei.graph.ir import Graph, Node, Value
@@ -46,6 +47,7 @@ class _Scheduler:
         self.machine = machine
         self.places = Placement(graph)
         self.groups = fuse(graph, machine)
+        self.chains = find_chains(graph, self.groups)
         self.sizes = sorted(symbols(*(size for x in graph.inputs.values() for size in x.shape)))
         self.steps: list[Function] = []
         self.faults: list[str] = []
@@ -67,11 +69,17 @@ class _Scheduler:
             self.group(self.groups[node])
 
     def group(self, group: Group) -> None:
-        members = [node for node, each in reversed(self.groups.items()) if each is group]
-        first = group.conv or group.anchor or members[0]
+        chain = self.chains.get(group, [group])
+        if group is not chain[-1]:
+            return
+        members = [node for node, each in reversed(self.groups.items()) if each in chain]
+        first = group.conv or chain[0].anchor or members[0]
         name = first.op if group.anchor else "elementwise"
         b = self.begin(name, first, ", ".join(node.op for node in members), group.last.output)
-        GroupWriter(b, self.places, group).write()
+        if len(chain) > 1:
+            write_chain(b, self.places, chain)
+        else:
+            GroupWriter(b, self.places, group).write()
 
     def copy(self, node: Node, moves: list[tuple[View, View]]) -> Builder:
         b = self.begin(node.op if node.op in ("concat", "pad", "scatter") else "copy", node)

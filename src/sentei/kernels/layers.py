@@ -8,7 +8,7 @@ import numpy as np
 
 from sentei.codegen.builder import Builder
 from sentei.codegen.index import Index, round_up
-from sentei.codegen.ir import Pointer, Value
+from sentei.codegen.ir import Value
 from sentei.kernels import elementwise
 from sentei.kernels.formats import Format, format_for
 from sentei.kernels.formula import RESULT, Formula, Sink
@@ -93,39 +93,49 @@ def _writer(b: Builder, sink: Sink, origin: Coordinates, axes: Sequence[int], po
 
 
 def matmul(b: Builder, left: View, right: View, sink: Sink) -> None:
-    """[..., M, K] times [..., K, N], both known only at run time. Each right-hand matrix is packed, then used."""
-    shape, rank = sink.view.shape, len(sink.view.shape)
-    (count, columns), depth = shape[-2:], left.shape[-1]
-    numbers = Format(b.machine)
-    height, width = choose_tile(numbers, count, columns)
-    step = width * b.machine.lanes
-    packed = b.scratch("packed", depth * round_up(columns, step))
-    for at in nest(b, [Axis(a, shape[a]) for a in range(rank - 2)], [0] * rank, "n"):
-        _pack_matrix(b, right, at, depth, columns, packed, step)
-        rows = Rows(left.pointer(b, at), [(depth, left.strides[-1])], (count, left.strides[-2]))
-        write = _writer(b, sink, at, (rank - 1, rank - 2, rank - 1))
-        panels = Panels(packed, None, depth, columns, height, width, numbers)
-        multiply(b, rows, panels, write, compact=sink.formula.is_long)
+    """[..., M, K] times [..., K, N], both known only at run time."""
+    *leading, count, columns = sink.view.shape
+    product = Matmul(b, right, count, left.shape[-1], columns)
+    for at in nest(b, [Axis(*each) for each in enumerate(leading)], [0] * len(leading), "n"):
+        product.pack(at)
+        product.multiply(left, sink, at)
 
 
-def _pack_matrix(
-    b: Builder, right: View, at: Coordinates, depth: Index, columns: Index, packed: Pointer, step: int
-) -> None:
-    """Lay one matrix out as `Panels` of `step` columns. A last panel of unknown width is filled up with zeros."""
-    lanes, whole, rest = b.machine.lanes, columns // step, columns % step
+class Matmul:
+    """Each right-hand matrix is packed, and then used for about `count` rows at a time. `at` says which matrix."""
 
-    def copy(panel: Index, count: Index, pitch: Index) -> None:
-        with b.loop(depth, "k") as k:
-            row = packed + (panel * step * depth + k * pitch)
-            for column in () if isinstance(count, int) else range(0, step, lanes):
-                b.store(row + column, b.constant(0, lanes=lanes))
-            # Lanes of unknown number load slowly unless they are neighbours in memory.
-            singly = not isinstance(count, int) and right.strides[-1] != 1
-            for ((start, span),) in spans(b, Axis(len(at) - 1, count), lanes=1 if singly else lanes):
-                value = right.load(b, [*at[:-2], k, panel * step + start], span)
-                b.store(row + start, value if singly else b.splat(value, lanes))
+    def __init__(self, b: Builder, right: View, count: Index, depth: Index, columns: Index) -> None:
+        self.b, self.right, numbers = b, right, Format(b.machine)
+        height, width = choose_tile(numbers, count, columns)
+        self.step = width * b.machine.lanes
+        packed = b.scratch("packed", depth * round_up(columns, self.step))
+        self.panels = Panels(packed, None, depth, columns, height, width, numbers)
 
-    with b.loop(whole, "panel") as j:
-        copy(j, step, step)
-    with b.when(rest):
-        copy(whole, rest, round_up(rest, lanes) if isinstance(rest, int) else step)
+    def multiply(self, left: View, sink: Sink, at: Coordinates) -> None:
+        b, row = self.b, len(at)
+        rows = Rows(
+            left.pointer(b, at), [(self.panels.steps, left.strides[-1])], (sink.view.shape[-2], left.strides[-2])
+        )
+        write = _writer(b, sink, [*at, 0, 0], (row + 1, row, row + 1))
+        multiply(b, rows, self.panels, write, compact=sink.formula.is_long)
+
+    def pack(self, at: Coordinates) -> None:
+        """A last panel of unknown width is filled up with zeros."""
+        b, right, step, lanes, depth = self.b, self.right, self.step, self.b.machine.lanes, self.panels.steps
+        whole, rest = self.panels.columns // step, self.panels.columns % step
+
+        def copy(panel: Index, count: Index, pitch: Index) -> None:
+            with b.loop(depth, "k") as k:
+                row = self.panels.pointer + (panel * step * depth + k * pitch)
+                for column in () if isinstance(count, int) else range(0, step, lanes):
+                    b.store(row + column, b.constant(0, lanes=lanes))
+                # Lanes of unknown number load slowly unless they are neighbours in memory.
+                singly = not isinstance(count, int) and right.strides[-1] != 1
+                for ((start, span),) in spans(b, Axis(len(at) + 1, count), lanes=1 if singly else lanes):
+                    value = right.load(b, [*at, k, panel * step + start], span)
+                    b.store(row + start, value if singly else b.splat(value, lanes))
+
+        with b.loop(whole, "panel") as j:
+            copy(j, step, step)
+        with b.when(rest):
+            copy(whole, rest, round_up(rest, lanes) if isinstance(rest, int) else step)

@@ -32,6 +32,7 @@ class View:
     offset: Index
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
+    shift: Index = 0  # a further offset, which may depend on the kernel's loops
 
     def __post_init__(self) -> None:
         strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -61,7 +62,14 @@ class View:
     def sliced(self, axis: int, start: Index, size: Index, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = size, strides[axis] * step
-        return View(self.buffer, self.offset + start * self.strides[axis], tuple(shape), tuple(strides))
+        return replace(
+            self, offset=self.offset + start * self.strides[axis], shape=tuple(shape), strides=tuple(strides)
+        )
+
+    def rows(self, at: Coordinates, count: Index) -> View:
+        """`count` rows of one matrix, from the row `at`, which gives every coordinate but the last."""
+        shape = (*[1] * (len(at) - 1), count, self.shape[-1])
+        return replace(self, shape=shape, shift=self._distance(at))
 
     def reshaped(self, shape: Sequence[Index]) -> View | None:
         """The same elements in the same row-major order, if strides can express that."""
@@ -91,8 +99,11 @@ class View:
 
     def pointer(self, b: Builder, at: Coordinates = (), name: str | None = None) -> Pointer:
         """The element at `at`; missing coordinates are zero."""
-        offset = sum(i * stride for i, stride in zip(at, self.strides, strict=False) if i != 0 and stride != 0)
-        return b.bind(self.buffer, self.offset, name) + offset
+        return b.bind(self.buffer, self.offset, name) + self._distance(at)
+
+    def _distance(self, at: Coordinates) -> Index:
+        pairs = zip(at, self.strides, strict=False)
+        return self.shift + sum(i * stride for i, stride in pairs if i != 0 and stride != 0)
 
     def load(self, b: Builder, at: Coordinates, span: Span) -> Value:
         """A vector, or a scalar where the view does not advance along the span."""
