@@ -82,8 +82,9 @@ def write_chain(b: Builder, places: Placement, chain: Chain) -> None:
         for _, product in products.values():
             product.pack(at)
         with b.loop(ceil_div(rows, most), "rows") as i:
+            count: Index = most
             if isinstance(rows, int):  # the last block moves back over its neighbour, which saves code for the rest
-                first, count = b.let("first", minimum(i * most, rows - most)), most
+                first = b.let("first", minimum(i * most, rows - most))
             else:
                 first, count = i * most, b.let("count", minimum(rows - i * most, most))
             block = partial(narrow, [*at, first], count)
