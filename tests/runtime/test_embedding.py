@@ -59,6 +59,9 @@ FORMS = {
     "big-endian": lambda x: x.astype(">f4"),
     "little-endian": lambda x: x.astype(np.dtype("f4").newbyteorder("<")),
     "unaligned": unaligned,
+    "subclass": lambda x: x.view(np.recarray),
+    "unpickled": lambda x: pickle.loads(pickle.dumps(x)),
+    "memoryview": memoryview,
     "list": np.ndarray.tolist,
     "tensor": lambda x: torch.tensor(x, requires_grad=True),
 }
@@ -68,6 +71,13 @@ FORMS = {
 def test_any_form_of_array(mlp, form):
     (x,) = inputs_for(mlp.graph, N=3)
     np.testing.assert_array_equal(mlp(FORMS[form](x))[0], mlp(x)[0])
+
+
+@pytest.mark.parametrize("dtype", ["l", "q", ">i8", "u8", "i4"])
+def test_any_spelling_of_an_integer(dtype):
+    graph = Graph()
+    graph.outputs = {"y": graph.input("x", np.int64, (N,)) * 2}
+    assert sentei.Net(graph)(np.array([1, 300], dtype)).tolist() == [2, 600]
 
 
 def test_inputs_by_name():

@@ -11,6 +11,7 @@ from torch import nn
 from toy_tasks import accuracy, classifier, mlp, parameters, same_weights
 
 import sentei
+from sentei.shrinking.timing import PRICES, price_key
 
 SEARCH = {"max_drop": 0.05, "steps": 90}
 
@@ -45,6 +46,16 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     assert [replace(r, seconds=0) for r in resumed.history] == [replace(r, seconds=0) for r in whole.history]
     with pytest.raises(sentei.SenteiError, match="another model, data or settings"):
         sentei.shrink(model, train, val, **SEARCH, seed=1, checkpoint=tmp_path)
+
+
+def test_resumed_rounds_are_priced_for_this_machine(tmp_path, monkeypatch):
+    model, train, val = classifier()
+    options = {"max_drop": 0.1, "steps": 0, "cost": "host", "checkpoint": tmp_path}
+    first = sentei.shrink(model, train, val, **options)
+    key = price_key("host", "float32")
+    monkeypatch.setitem(PRICES, key, [2 * price for price in PRICES[key]])
+    again = sentei.shrink(model, train, val, **options)
+    assert [r.size.cost for r in again.history] == pytest.approx([2 * r.size.cost for r in first.history], rel=1e-3)
 
 
 def test_ctrl_c_keeps_the_best_model_so_far():

@@ -8,7 +8,7 @@ from the trials that it was given: then it resumes, and runs on several processe
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -174,10 +174,13 @@ class Session:
         saved = self.ranks.decide(lambda: self.checkpoint and self.checkpoint.read(len(self.rounds) + 1))
         if not saved:
             return None
-        record, model, self.rate = saved
+        record, state, self.rate = saved
+        model = revive(state, self.problem.original)
+        # Another processor, or another release, may put another price on it.
+        record = replace(record, size=self.ranks.decide(lambda: self.problem.cost_of(model).size()))
         self.spent += record.steps
         self._resumed += record.steps
-        return Trial(revive(model, self.problem.original), record)
+        return Trial(model, record)
 
     def _make(self, action: str, make: Callable[[], nn.Module]) -> Trial:
         problem, number, spent, started = self.problem, len(self.rounds) + 1, self.spent, time.monotonic()
