@@ -47,6 +47,8 @@ FORMS = {
     ),
     "shared_keys": (lambda q, k, v: composite.attention(q, ops.narrow(k, 1, 0, 1), ops.narrow(v, 1, 1, 1)), 1),
     "one_query": (lambda q, k, v: composite.attention(ops.narrow(q, 2, 0, 1), k, v), 1),
+    "no_keys": (lambda q, k, v: ops.matmul(scores(q, ops.narrow(k, 2, 0, 0)), ops.narrow(v, 2, 0, 0)) + q, 1),
+    "one_key": (lambda q, k, v: ops.matmul(f("exp", scores(q, ops.narrow(k, 2, 0, 1))), ops.narrow(v, 2, 0, 1)), 1),
     "no_softmax": (lambda q, k, v: ops.matmul(scores(q, k), v), 1),
     "stacked": (lambda q, k, v: composite.attention(composite.attention(q, k, v), v, k), 2),
     "down_columns": (lambda q, k, v: ops.matmul(composite.softmax(scores(q, k), -2), v), 0),

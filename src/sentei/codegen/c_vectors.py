@@ -4,6 +4,7 @@ Float arithmetic keeps its operators. Everything else is a small function named 
 whose plain body is right on any processor. `_INTRINSICS` has quicker bodies for some.
 """
 
+import textwrap
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -14,7 +15,7 @@ from sentei.codegen.c_expressions import Binding, Expression, Use, call, type_na
 from sentei.codegen.c_text import INDENT, wrapped
 from sentei.codegen.ir import Type, Value
 
-# templates/vectors.jinja defines the conditions, and includes the compiler's headers.
+# targets/c/templates/vectors.jinja defines the conditions, and includes the compiler's headers.
 _INTRINSICS: dict[str, dict[str, str]] = {
     "USE_SSE2": {
         "f32x4_sqrt": "return _mm_sqrt_ps(a);",
@@ -124,9 +125,8 @@ class Vectors:
             return scalars.infix(op, *args)
         job, body = self._body(value, source)
         parameters = [f"{self.name(x.type)} {letter}" for x, letter in zip(value.args, "abc", strict=False)]
-        return call(
-            self._function(source if op in scalars.COMPARISONS else type, job, parameters, body, self.name(type)), *args
-        )
+        owner = source if op in scalars.COMPARISONS else type
+        return call(self._function(owner, job, parameters, body, self.name(type)), *args)
 
     def _body(self, value: Value, source: Type) -> tuple[str, list[str]]:
         """The function's job, as its name gives it, and its statements on the arguments a, b and c."""
@@ -151,9 +151,7 @@ class Vectors:
                 # GCC finds its widening instructions in this form, and not in the builtin.
                 return f"from_{_short(source.dtype)}", self._lanes(type, lambda i: f"a[{i}]")
             case "convert":
-                return f"from_{_short(source.dtype)}", [
-                    f"return {converted('-a' if source.dtype == BOOL else 'a', name)};"
-                ]
+                op, result = f"from_{_short(source.dtype)}", converted("-a" if source.dtype == BOOL else "a", name)
             case "sqrt":
                 return op, self._lanes(type, lambda i: f"{self.use('square_root')}(a[{i}])")
             case "opaque":
@@ -176,11 +174,9 @@ class Vectors:
         return op, [f"return ({name})({result});"]
 
     def _lanes(self, type: Type, lane: Callable[[int], str]) -> list[str]:
-        return (
-            wrapped(f"return ({self.name(type)}){{", [lane(i) for i in range(type.lanes)], "};", INDENT)
-            .lstrip()
-            .split("\n" + INDENT)
-        )
+        """The lines that return a vector, given the text of each lane."""
+        text = wrapped(f"return ({self.name(type)}){{", [lane(i) for i in range(type.lanes)], "};", INDENT)
+        return textwrap.dedent(text).splitlines()
 
     def _function(self, type: Type, job: str, parameters: list[str], body: Iterable[str], result: str = "") -> str:
         name = f"{f'boolx{type.lanes}' if type.dtype == BOOL else self.name(type)}_{job}"
