@@ -34,9 +34,9 @@ KEYWORDS = partial(models.separable, 1, [64] * 5, [1] * 4, 12)
 MOBILENET = partial(
     models.separable, 3, [8, 16, 32, 32, 64, 64, 128, 128, 128, 256, 256], [1, 2, 1, 2, 1, 2, 1, 1, 2, 1], 2
 )
-
-# (name, how to build the model, the input's shape). A recurrent case is steps × batch × features → units.
 MINILM = partial(FirstOutput, "sentence-transformers/all-MiniLM-L6-v2")
+
+# (name, how to build the model, the input or its shape). A recurrent case is steps × batch × features → units.
 SETS = {
     "core": [
         LSTM(1, 1, 16, 32),

@@ -80,12 +80,11 @@ def main() -> None:
         costs = [name for name in options.costs if price_key(name, precision) in PRICES]
         seen = observe(precision, costs, *((12, 0) if options.fit else (4, 1))) if costs else {}
         for name, (counts, measured) in seen.items():
-            prices = PRICES[price_key(name, precision)]
+            key = price_key(name, precision)
+            prices = PRICES[key]
             if options.fit:
                 fitted = nnls(counts / measured[:, None], np.ones(len(measured)))[0]  # least relative error
-                print(
-                    f"{price_key(name, precision)}: {type(prices).__name__}({', '.join(f'{p:.3g}' for p in fitted)}),"
-                )
+                print(f"{key}: {type(prices).__name__}({', '.join(f'{p:.3g}' for p in fitted)}),")
             else:
                 estimated = counts @ np.array(prices)
                 errors, rank = abs(estimated / measured - 1), spearmanr(estimated, measured).statistic

@@ -5,7 +5,7 @@ whose plain body is right on any processor. `_INTRINSICS` has quicker bodies for
 """
 
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -82,6 +82,7 @@ class Vectors:
 
     def load(self, type: Type, address: Expression, count: Expression, stride: Expression) -> Expression:
         job, parameters, extras = _access(type, "load", count, stride)
+        body: Iterable[str]
         if extras:
             step = " * stride" * (len(extras) > 1)
             body = self._lanes(type, lambda i: f"count > {i} ? {_as_lane(type, f'from[{i}{step}]')} : 0")
@@ -128,7 +129,7 @@ class Vectors:
         owner = source if op in scalars.COMPARISONS else type
         return call(self._function(owner, job, parameters, body, self.name(type)), *args)
 
-    def _body(self, value: Value, source: Type) -> tuple[str, list[str]]:
+    def _body(self, value: Value, source: Type) -> tuple[str, Iterable[str]]:
         """The function's job, as its name gives it, and its statements on the arguments a, b and c."""
         op, type, name = value.op, value.type, self.name(value.type)
         width = 4 if source.dtype == BOOL else source.dtype.itemsize
@@ -173,10 +174,10 @@ class Vectors:
                 result = result if width == 4 else converted(result, name)
         return op, [f"return ({name})({result});"]
 
-    def _lanes(self, type: Type, lane: Callable[[int], str]) -> list[str]:
-        """The lines that return a vector, given the text of each lane."""
+    def _lanes(self, type: Type, lane: Callable[[int], str]) -> Iterator[str]:
+        """The lines that return a vector, given the text of each lane. Only a function's first use makes them."""
         text = wrapped(f"return ({self.name(type)}){{", [lane(i) for i in range(type.lanes)], "};", INDENT)
-        return textwrap.dedent(text).splitlines()
+        yield from textwrap.dedent(text).splitlines()
 
     def _function(self, type: Type, job: str, parameters: list[str], body: Iterable[str], result: str = "") -> str:
         name = f"{f'boolx{type.lanes}' if type.dtype == BOOL else self.name(type)}_{job}"

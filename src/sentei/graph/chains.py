@@ -5,6 +5,7 @@ itself, and nothing else may read what passes along the chain.
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 from sentei.codegen.builder import Builder
@@ -15,7 +16,7 @@ from sentei.graph.groups import GroupWriter
 from sentei.graph.ir import Graph, Node, Value
 from sentei.graph.placement import Placement
 from sentei.kernels.layers import Matmul
-from sentei.kernels.loops import Axis, nest
+from sentei.kernels.loops import Axis, blocks, nest
 from sentei.kernels.views import Coordinates, View
 
 Chain = list[Group]
@@ -81,12 +82,7 @@ def write_chain(b: Builder, places: Placement, chain: Chain) -> None:
     for at in nest(b, [Axis(*each) for each in enumerate(leading)], [0] * len(leading), "n"):
         for _, product in products.values():
             product.pack(at)
-        with b.loop(ceil_div(rows, most), "rows") as i:
-            count: Index = most
-            if isinstance(rows, int):  # the last block moves back over its neighbour, which saves code for the rest
-                first = b.let("first", minimum(i * most, rows - most))
-            else:
-                first, count = i * most, b.let("count", minimum(rows - i * most, most))
+        for first, count in _row_blocks(b, rows, most):
             block = partial(narrow, [*at, first], count)
             for group in chain:
                 writer = GroupWriter(b, places, group, block)
@@ -95,6 +91,15 @@ def write_chain(b: Builder, places: Placement, chain: Chain) -> None:
                     product.multiply(block(left), writer.sink(None), [0] * len(at))
                 else:
                     writer.write()
+
+
+def _row_blocks(b: Builder, rows: Index, most: int) -> Iterator[tuple[Index, Index]]:
+    """Where the rows are known, the last block moves back over its neighbour, which saves code for the rest."""
+    if not isinstance(rows, int):
+        yield from blocks(b, rows, most, "rows")
+        return
+    with b.loop(ceil_div(rows, most), "rows") as i:
+        yield b.let("first", minimum(i * most, rows - most)), most
 
 
 def _block_of(value: Value, rows: Index, lanes: int) -> View:
